@@ -14,6 +14,7 @@ use crate::{ConnId, Instant};
 pub const BUFFER_POOLS: bool = cfg!(feature = "buffer-pools");
 pub const COUNTERS: bool = cfg!(feature = "counters");
 pub const FAST_PATHS: bool = cfg!(feature = "fast-paths");
+pub const FORWARDING: bool = FAST_PATHS && BUFFER_POOLS;
 pub const GROUPS: bool = cfg!(feature = "groups");
 pub const OUTBOUND: bool = cfg!(feature = "outbound");
 pub const THREADS: bool = cfg!(feature = "threads");
@@ -21,13 +22,15 @@ pub const TIMERS: bool = cfg!(feature = "timers");
 
 pub type IfBufferPools<T> = Part<T, { BUFFER_POOLS as usize }>;
 pub type IfCounters<T> = Part<T, { COUNTERS as usize }>;
+pub type IfForwarding<T> = Part<T, { FORWARDING as usize }>;
 pub type IfGroups<T> = Part<T, { GROUPS as usize }>;
 pub type IfOutbound<T> = Part<T, { OUTBOUND as usize }>;
 pub type IfThreads<T> = Part<T, { THREADS as usize }>;
 pub type IfTimers<T> = Part<T, { TIMERS as usize }>;
 
 /// A `T` if `N` is 1. If it is 0, a value that reads as [`Absent::absent`] and ignores writes.
-#[derive(Clone, Copy, Debug, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
 pub struct Part<T, const N: usize>([T; N]);
 
 /// What a [`Part`] that is left out reads as.
@@ -111,4 +114,4 @@ macro_rules! absent {
 }
 pub(crate) use absent;
 
-absent!(bool = false, Ref = Ref::NONE, [u32; 3] = [0; 3], Option<ConnId> = None, Option<Instant> = None);
+absent!(bool = false, u16 = 0, Ref = Ref::NONE, [u32; 3] = [0; 3], Option<ConnId> = None, Option<Instant> = None);

@@ -52,7 +52,7 @@ impl<'m> Ring<'m> {
     /// How many bytes it can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.all().len()
+        self.memory().len()
     }
 
     /// How many more bytes fit.
@@ -66,14 +66,14 @@ impl<'m> Ring<'m> {
     pub fn as_slices(&self) -> (&[u8], &[u8]) {
         let front = self.front();
         let wrapped = self.len() - front.len();
-        (&self.all()[front], &self.all()[..wrapped])
+        (&self.memory()[front], &self.memory()[..wrapped])
     }
 
     /// The content up to the point where it wraps.
     #[inline]
     pub fn front_mut(&mut self) -> &mut [u8] {
         let front = self.front();
-        &mut self.all_mut()[front]
+        &mut self.memory_mut()[front]
     }
 
     /// Appends as much of `data` as fits, and returns how much that was.
@@ -83,7 +83,7 @@ impl<'m> Ring<'m> {
         while !rest.is_empty() {
             let spare = self.spare();
             let (now, later) = rest.split_at(spare.len().min(rest.len()));
-            self.all_mut()[spare][..now.len()].copy_from_slice(now);
+            self.memory_mut()[spare][..now.len()].copy_from_slice(now);
             self.len += now.len() as u32;
             rest = later;
         }
@@ -105,14 +105,14 @@ impl<'m> Ring<'m> {
         if wrapped > 0 {
             // The general `memmove` is large on a microcontroller.
             if FAST_PATHS && front.len() <= self.free() {
-                self.all_mut().copy_within(..wrapped, front.len());
-                self.all_mut().copy_within(front, 0);
+                self.memory_mut().copy_within(..wrapped, front.len());
+                self.memory_mut().copy_within(front, 0);
             } else {
                 // Three reversals rotate in place, in far less code than `rotate_left`.
-                let (back, front) = self.all_mut().split_at_mut(front.start);
+                let (back, front) = self.memory_mut().split_at_mut(front.start);
                 back.reverse();
                 front.reverse();
-                self.all_mut().reverse();
+                self.memory_mut().reverse();
             }
             self.head = 0;
         }
@@ -148,7 +148,7 @@ impl<'m> Ring<'m> {
         self.head -= earlier.len;
         self.len += earlier.len;
         let head = self.head as usize;
-        let (first, second) = self.all_mut()[head..].split_at_mut(front.len());
+        let (first, second) = self.memory_mut()[head..].split_at_mut(front.len());
         first.copy_from_slice(front);
         second[..back.len()].copy_from_slice(back);
         true
@@ -178,12 +178,12 @@ impl<'m> Ring<'m> {
     }
 
     #[inline]
-    fn all(&self) -> &[u8] {
+    pub(crate) fn memory(&self) -> &[u8] {
         self.bytes.as_deref().unwrap_or_default()
     }
 
     #[inline]
-    fn all_mut(&mut self) -> &mut [u8] {
+    fn memory_mut(&mut self) -> &mut [u8] {
         self.bytes.as_deref_mut().unwrap_or_default()
     }
 

@@ -6,6 +6,7 @@ use core::iter::successors;
 
 use super::Engine;
 use super::buffers::{Buffers, JOB, RECEIVE};
+use super::output::{Queue, Segment};
 use super::slot::{Slot, Step, Wait};
 use crate::Handler;
 use crate::pool::{Link, List};
@@ -37,6 +38,11 @@ impl<H: Handler<M>, M> Engine<'_, H, M> {
         self.core.slots.iter().map(|(id, slot)| (id.index(), slot))
     }
 
+    fn segments(&self, queue: &Queue) -> impl Iterator<Item = &Segment> {
+        let segments = &self.core.output.segments;
+        successors(queue.head.get(), |&at| segments[at].next.get()).map(|at| &segments[at])
+    }
+
     fn audit_buffers(&self, lent: usize) {
         let buffers = &self.core.buffers;
         let (mut held, mut held_but_lent) = ([0; JOB as usize + 1], 0);
@@ -46,6 +52,21 @@ impl<H: Handler<M>, M> Engine<'_, H, M> {
                 held[usize::from(Buffers::class_of(buffer))] += 1;
                 held_but_lent += usize::from(buffers[buffer].ring.capacity() == 0);
             }
+        }
+        let pins = || {
+            let queues = self.open_slots().map(|(_, slot)| &slot.queue);
+            let segments = queues.flat_map(|queue| self.segments(queue));
+            segments.filter_map(|segment| segment.pinned.get())
+        };
+        for (nth, buffer) in pins().enumerate() {
+            let same = |other: &usize| *other == buffer;
+            assert_eq!(
+                pins().filter(same).count(),
+                usize::from(*buffers[buffer].pins),
+                "a pin is lost"
+            );
+            held[usize::from(Buffers::class_of(buffer))] +=
+                usize::from(pins().take(nth).find(same).is_none());
         }
         // Only a receive block can be out with no connection holding it.
         held[usize::from(RECEIVE)] += lent.checked_sub(held_but_lent).expect("a block is lost");
@@ -60,14 +81,16 @@ impl<H: Handler<M>, M> Engine<'_, H, M> {
         tally.fill(0);
         for (_, Slot { queue, .. }) in self.open_slots() {
             let mut len = 0;
-            for slice in output.slices(queue) {
-                let offset = slice.as_ptr().addr() - output.bytes.as_ptr().addr();
-                tally[offset / output.block_size()] += 1;
+            for slice in output.slices(queue, &self.core.buffers) {
+                if output.bytes.as_ptr_range().contains(&slice.as_ptr()) {
+                    tally[(slice.as_ptr().addr() - output.bytes.as_ptr().addr())
+                        / output.block_size()] += 1;
+                }
                 len += slice.len();
             }
             assert_eq!(len, queue.len(), "a queue's length is wrong");
             queue.own.get().into_iter().for_each(|block| tally[block] += 1);
-            counted += successors(queue.head.get(), |&at| output.segments[at].next.get()).count();
+            counted += self.segments(queue).count();
         }
         output.shared.get().into_iter().for_each(|block| tally[block] += 1);
         for (block, &refs) in tally.iter().enumerate() {

@@ -178,6 +178,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         let Some(buffer) = slot.ring.get() else { return };
         let mut decoder = slot.decoder;
         let mut ring = core::mem::take(&mut self.core.buffers[buffer].ring);
+        self.core.allow_forwarding(buffer, &ring);
         let route = if THREADS && self.core.capacity.jobs > 0 { Route::Inline } else { Route::All };
         let mut stop = Stop::Hungry;
         while matches!(stop, Stop::Hungry) && ring.len() >= (decoder.need as usize).max(1) {
@@ -194,6 +195,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         }
         // An assignment here would link `memmove`, which is large on a microcontroller.
         core::mem::swap(&mut self.core.buffers[buffer].ring, &mut ring);
+        self.core.end_forwarding(at);
         let slot = &mut self.core.slots[at];
         (slot.decoder, slot.hungry) = (decoder, matches!(stop, Stop::Hungry));
         match stop {

@@ -209,13 +209,22 @@ impl<'m> Core<'m> {
             return self.buffers.release(ring);
         }
         // Swapping helps only if it frees a receive block or a larger ring.
-        if BUFFER_POOLS
-            && let Some(class) = self.buffers.class_for(len + 1)
-            && class < Buffers::class_of(ring)
-            && self.schedule.waiting(Wait::Ring(class)).is_empty()
-        {
+        if BUFFER_POOLS && let Some(class) = self.smaller_class(len, Buffers::class_of(ring)) {
             self.move_ring(at, class);
         }
+    }
+
+    /// Lets go of a ring that was pinned, and moves its leftover to the smallest that can be had.
+    pub fn leave_ring(&mut self, at: usize, ring: usize) {
+        let len = self.buffers[ring].ring.len();
+        if len == 0 {
+            self.slots[at].ring = Ref::NONE;
+            return;
+        }
+        let class = Buffers::class_of(ring);
+        let moved =
+            self.smaller_class(len, class).is_some_and(|smaller| self.move_ring(at, smaller));
+        assert!(moved || self.move_ring(at, class), "one of its size was free when it was pinned");
     }
 
     /// Drops all input that is not with the driver.
@@ -232,6 +241,13 @@ impl<'m> Core<'m> {
         {
             self.buffers.release(ring);
         }
+    }
+
+    /// The size of ring for `len` bytes, if it is below `class` and nobody waits for it.
+    fn smaller_class(&self, len: usize, class: Class) -> Option<Class> {
+        self.buffers.class_for(len + 1).filter(|&smaller| {
+            smaller < class && self.schedule.waiting(Wait::Ring(smaller)).is_empty()
+        })
     }
 
     /// A leftover that fits in a block's headroom can be put in front of the next bytes.
@@ -321,7 +337,9 @@ impl<'m> Core<'m> {
         let Some(new) = self.buffers.hold(class) else { return false };
         if let Some(old) = core::mem::replace(&mut self.slots[at].ring, Ref::to(new)).get() {
             self.buffers.with_ring(old, |buffers, old| buffers[new].ring.take_from(old));
-            self.buffers.release(old);
+            if !self.buffers.is_pinned(old) {
+                self.buffers.release(old);
+            }
         }
         true
     }

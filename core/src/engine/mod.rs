@@ -10,6 +10,7 @@ mod capacity;
 mod clocks;
 mod cluster;
 mod config;
+mod forwarding;
 mod groups;
 mod hooks;
 mod input;
@@ -119,6 +120,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             live: 0,
             output: output::Output::new(&capacity, output, blocks, segments),
             buffers: Buffers::new(&capacity, bytes, records),
+            source: Part::with(|| None),
             outbox: Part::with(|| mail::Mailbag::new(cut(bytes, capacity.outbox))),
             clocks: Default::default(),
             timers,
@@ -394,7 +396,7 @@ impl<'m, H: Handler<M>, M> Port<'m> for Engine<'m, H, M> {
 
     #[inline]
     fn output(&self, conn: ConnId) -> impl Iterator<Item = &[u8]> {
-        self.core.output.slices(&self.core.slots[conn.slot()].queue)
+        self.core.output.slices(&self.core.slots[conn.slot()].queue, &self.core.buffers)
     }
 
     #[inline]

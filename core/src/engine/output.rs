@@ -3,11 +3,15 @@
 //! Bytes are appended to a *log*, which is a chain of blocks. Connections that keep up all share
 //! one log, so a turn's replies lie side by side in a few warm blocks, and a broadcast is stored
 //! once. A connection that has fallen behind gets a log of its own, so that it cannot pin a whole
-//! block with every few bytes.
+//! block with every few bytes. A [forwarded](super::forwarding) payload is in no log.
+
+use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::Capacity;
+use super::buffers::Buffers;
+use crate::features::{IfForwarding, Part};
 use crate::pool::{Node, Ref, Table, Usage};
 
 pub(crate) struct Output<'m> {
@@ -36,6 +40,8 @@ pub(crate) struct Segment {
     at: u32,
     len: u32,
     pub(super) next: Ref,
+    /// The buffer that the bytes are in instead, at the offset `at`.
+    pub(super) pinned: IfForwarding<Ref>,
 }
 
 /// One connection's unsent bytes.
@@ -127,6 +133,16 @@ impl<'m> Output<'m> {
         *(if own_log { &mut queue.own } else { &mut self.shared }) = last;
     }
 
+    /// Appends bytes that stay in `buffer`. The caller has checked the room, and pins the buffer.
+    #[inline]
+    pub fn append_pinned(&mut self, queue: &mut Queue, buffer: usize, bytes: Range<usize>) {
+        let (at, len) = (bytes.start as u32, bytes.len() as u32);
+        self.push_segment(queue, at, len, Ref::to(buffer));
+        // Nothing continues from the start of a block.
+        queue.end = 0;
+        queue.len += len;
+    }
+
     /// Stores `parts` for many queues: [`attach`](Self::attach) each, then
     /// [`finish_shared`](Self::finish_shared), with no other use of the shared log in between.
     pub fn start_shared(&mut self, parts: &[&[u8]]) -> Span {
@@ -143,10 +159,8 @@ impl<'m> Output<'m> {
         let continues = queue.end == span.at && span.at as usize & (self.block_size() - 1) != 0;
         match queue.tail.get() {
             Some(tail) if continues => self.segments[tail].len += span.len,
-            tail => {
-                let segment = Segment { at: span.at, len: span.len, next: Ref::NONE };
-                queue.tail = Ref::to(self.segments.insert(segment).expect("room was checked"));
-                *tail.map_or(&mut queue.head, |tail| &mut self.segments[tail].next) = queue.tail;
+            _ => {
+                self.push_segment(queue, span.at, span.len, Ref::NONE);
                 span.new_readers += 1;
             }
         }
@@ -155,23 +169,29 @@ impl<'m> Output<'m> {
         queue.len += span.len;
     }
 
-    /// The queue's bytes, a block's worth at most at a time.
+    /// The queue's bytes, in order.
     #[inline]
-    pub fn slices(&self, queue: &Queue) -> impl Iterator<Item = &[u8]> + use<'_, 'm> {
-        let mut rest = Segment { at: 0, len: 0, next: queue.head };
+    pub fn slices<'a>(
+        &'a self,
+        queue: &Queue,
+        buffers: &'a Buffers<'m>,
+    ) -> impl Iterator<Item = &'a [u8]> + use<'a, 'm> {
+        let mut rest = Segment { next: queue.head, ..Segment::zeroed() };
         core::iter::from_fn(move || {
             if rest.len == 0 {
                 rest = self.segments[rest.next.get()?];
             }
+            let memory =
+                rest.pinned.get().map_or(&*self.bytes, |buffer| buffers[buffer].ring.memory());
             let at = rest.at as usize;
             let len = self.step(&mut rest, usize::MAX);
-            Some(&self.bytes[at..at + len])
+            Some(&memory[at..at + len])
         })
     }
 
     /// Drops `count` bytes from the front of the queue.
     #[cfg_attr(feature = "fast-paths", inline)]
-    pub fn consume(&mut self, queue: &mut Queue, mut count: usize) {
+    pub fn consume(&mut self, queue: &mut Queue, mut count: usize, buffers: &mut Buffers<'m>) {
         queue.len -= count as u32;
         while let Some(head) = queue.head.get().filter(|_| count > 0) {
             let mut segment = self.segments[head];
@@ -182,8 +202,12 @@ impl<'m> Output<'m> {
                 queue.head = segment.next;
                 self.segments.remove(head);
             }
-            if segment.len == 0 || segment.at as usize >> self.shift != block {
-                self.release(block);
+            match segment.pinned.get() {
+                Some(buffer) if segment.len == 0 => buffers.unpin(buffer),
+                None if segment.len == 0 || segment.at as usize >> self.shift != block => {
+                    self.release(block)
+                }
+                _ => {}
             }
         }
         if queue.is_empty() {
@@ -194,11 +218,19 @@ impl<'m> Output<'m> {
         }
     }
 
+    #[inline]
+    fn push_segment(&mut self, queue: &mut Queue, at: u32, len: u32, pinned: Ref) {
+        let segment = Segment { at, len, next: Ref::NONE, pinned: Part::new(pinned) };
+        let new = Ref::to(self.segments.insert(segment).expect("room was checked"));
+        let tail = core::mem::replace(&mut queue.tail, new).get();
+        *tail.map_or(&mut queue.head, |tail| &mut self.segments[tail].next) = new;
+    }
+
     /// Moves a segment's start by up to `limit` bytes, within one block, and says how far.
     #[inline]
     fn step(&self, segment: &mut Segment, limit: usize) -> usize {
         let (at, size) = (segment.at as usize, self.block_size());
-        let in_block = size - (at & (size - 1));
+        let in_block = if segment.pinned.is_none() { size - (at & (size - 1)) } else { usize::MAX };
         let step = in_block.min(segment.len as usize).min(limit);
         segment.len -= step as u32;
         segment.at = match step == in_block && segment.len > 0 {

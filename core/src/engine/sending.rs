@@ -62,10 +62,15 @@ impl Core<'_> {
     /// Whether a largest frame can be queued, in pieces or to every member of a group.
     #[inline]
     pub fn has_output_room(&self) -> bool {
-        let members = self.groups.present().map_or(0, |groups| groups.memberships());
-        let members = members.min(self.capacity.connections);
         self.output.free_blocks() >= self.frame_blocks
-            && self.output.free_segments() >= self.frame_blocks + members + 4
+            && self.output.free_segments() >= self.frame_segments()
+    }
+
+    /// Segments that are enough for that.
+    #[inline]
+    pub fn frame_segments(&self) -> usize {
+        let members = self.groups.present().map_or(0, |groups| groups.memberships());
+        self.frame_blocks + members.min(self.capacity.connections) + 4
     }
 
     #[inline]
@@ -158,9 +163,9 @@ impl Core<'_> {
             return self.outbox.push(Mail::Send { to, payload });
         }
         let at = self.find(to).ok_or(Error::Closed)?;
-        let (parts, size) = encode(self.slots[at].framing, payload, scratch)?;
-        self.check_room(at, size)?;
-        self.enqueue(at, &parts, size);
+        let frame = encode(self.slots[at].framing, payload, scratch)?;
+        self.check_room(at, frame.1)?;
+        self.enqueue_frame(at, &frame);
         Ok(())
     }
 
@@ -203,7 +208,7 @@ impl Core<'_> {
             Err(error) => return self.abort(at, CloseReason::Io(error)),
         };
         assert!(count <= slot.queue.len(), "more bytes were written than were queued");
-        self.output.consume(&mut slot.queue, count);
+        self.output.consume(&mut slot.queue, count, &mut self.buffers);
         slot.written = slot.written.wrapping_add(count as u32);
         slot.unreported = slot.unreported.saturating_add(count as u32);
         self.counters.update(|counters| counters.bytes_out += count as u64);

@@ -2,6 +2,7 @@
 
 use super::buffers::{Buffers, RECEIVE};
 use super::clocks::Clocks;
+use super::forwarding::Source;
 use super::groups::Groups;
 use super::mail::Mailbag;
 use super::output::Output;
@@ -9,7 +10,7 @@ use super::slot::{Phase, Slot, Wait};
 use super::stats::Counters;
 use super::timers::Timers;
 use super::{Capacity, Cluster, Config, Status};
-use crate::features::{IfCounters, IfGroups, IfThreads, IfTimers, THREADS};
+use crate::features::{IfCounters, IfForwarding, IfGroups, IfThreads, IfTimers, THREADS};
 use crate::framing::Framing;
 use crate::pool::{Entry, List, Pool, Ref};
 use crate::{ConnId, Instant};
@@ -27,6 +28,7 @@ pub(crate) struct Core<'m> {
     pub live: usize,
     pub buffers: Buffers<'m>,
     pub output: Output<'m>,
+    pub source: IfForwarding<Option<Source>>,
     pub outbox: IfThreads<Mailbag<'m>>,
     pub clocks: Clocks,
     pub timers: IfTimers<Timers<'m>>,

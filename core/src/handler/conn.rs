@@ -254,7 +254,7 @@ impl Conn<'_, '_> {
         match &mut this.side {
             Side::Engine(core) => {
                 core.check_room(this.id.slot(), size)?;
-                core.enqueue(this.id.slot(), &parts, size);
+                core.enqueue_frame(this.id.slot(), &(parts, size));
             }
             Side::Worker(replies) => {
                 replies.check_room(size)?;

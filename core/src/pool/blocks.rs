@@ -5,7 +5,7 @@ use core::ops::{Deref, DerefMut, Range};
 
 use super::{Node, Ref, Table, Usage};
 use crate::Ring;
-use crate::features::{IfThreads, Part};
+use crate::features::{IfForwarding, IfThreads, Part};
 use crate::framing::Framing;
 
 /// Blocks of one size. Each is cut from the memory when it is first needed, and the block that
@@ -36,6 +36,8 @@ pub struct BlockRecord<'m> {
     pub(crate) next: Ref,
     /// The receive that filled it, while it waits for earlier ones.
     pub(crate) seq: u16,
+    /// The segments of output that are in it.
+    pub(crate) pins: IfForwarding<u16>,
     /// The framing that the job in it changed to, until that point of its replies is reached.
     pub(crate) next_framing: IfThreads<Option<&'static dyn Framing>>,
 }
@@ -113,7 +115,13 @@ impl<'m> BlockPool<'m> {
 impl BlockRecord<'_> {
     /// A record with no block.
     pub const fn new() -> Self {
-        Self { ring: Ring::new(&mut []), next: Ref::NONE, seq: 0, next_framing: Part::new(None) }
+        Self {
+            ring: Ring::new(&mut []),
+            next: Ref::NONE,
+            seq: 0,
+            pins: Part::new(0),
+            next_framing: Part::new(None),
+        }
     }
 }
 

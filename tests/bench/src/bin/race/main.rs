@@ -29,6 +29,9 @@ struct Args {
     /// Draw the ratios of the rows that count CPU, as SVG
     #[arg(long, value_name = "PATH")]
     chart: Option<std::path::PathBuf>,
+    /// Also race another build of millpond: a copy of its `target/release` folder
+    #[arg(long, value_name = "FOLDER")]
+    against: Option<String>,
     /// Use the programs as they are already built
     #[arg(long)]
     no_build: bool,
@@ -49,6 +52,13 @@ fn main() {
     for mut row in rows {
         row.contestants
             .retain(|(name, _)| args.only.is_empty() || args.only.iter().any(|only| only == name));
+        if let Some(folder) = &args.against {
+            let command = row.contestants[0].1.replace("{millpond}", &format!("{folder}/millpond"));
+            row.contestants.push((
+                "millpond-other",
+                command.replace("{examples}", &format!("{folder}/examples")),
+            ));
+        }
         let _upstream = row.upstream.map(|command| bench.start_upstream(command));
         let start = |(name, command): &(&str, String)| {
             let server = bench.start(command, row.pinned);
