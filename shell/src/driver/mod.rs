@@ -4,6 +4,7 @@
 mod iocp;
 mod poll;
 pub(crate) mod socket;
+mod unsent;
 #[cfg(target_os = "linux")]
 mod uring;
 #[cfg(windows)]
@@ -16,9 +17,6 @@ use millpond_core::io::{Done, Port};
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, io::Backlog};
 use socket2::{SockAddr, Socket};
-
-/// A turn reads about this much before it sends the replies, so that both stay in the cache.
-const WARM_BYTES: usize = 96 * 1024;
 
 /// The kernel interface that a server runs on.
 ///

@@ -14,14 +14,17 @@ use mio::{Events, Interest, Token};
 use socket2::{SockAddr, SockRef, Socket};
 
 use super::socket::{self, classify};
+use super::unsent::{Allowance, Allowances};
 #[cfg(windows)]
 use super::winsock::{Gauge, confirm_read};
-use super::{BySlot, Driver, WARM_BYTES, Waker};
+use super::{BySlot, Driver, Waker};
 
 const WAKER: Token = Token(usize::MAX);
 const FIRST_LISTENER: usize = ConnId::MAX_SLOTS;
 const MOST_EVENTS: usize = 256;
 const MOST_SLICES: usize = 64;
+/// A turn reads about this much before it sends the replies, so that both stay in the cache.
+const WARM_BYTES: usize = 96 * 1024;
 
 #[cfg(target_os = "linux")]
 const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
@@ -40,6 +43,7 @@ pub(super) struct Poll<'m> {
     streams: BySlot<Stream<'m>>,
     /// Slots with a receive and with bytes for it, in the order in which they came to have both.
     unread: VecDeque<u32>,
+    allowances: Allowances,
     connects: Vec<(ConnId, io::Result<()>)>,
 }
 
@@ -55,6 +59,7 @@ struct Stream<'m> {
     /// An end of input, an error or an urgent mark was seen, so a short read proves nothing.
     uneven: bool,
     listed: bool,
+    allowance: Allowance,
     #[cfg(windows)]
     gauge: Gauge,
 }
@@ -72,6 +77,7 @@ impl<'m> Poll<'m> {
             poll,
             events: Events::with_capacity(MOST_EVENTS),
             listeners: Vec::new(),
+            allowances: Allowances::default(),
             streams: BySlot::new(capacity),
             unread: VecDeque::with_capacity(capacity.connections),
             connects: Vec::with_capacity(capacity.connections),
@@ -156,7 +162,7 @@ impl<'m> Driver<'m> for Poll<'m> {
     fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
         let stream = self.streams.at(conn.slot());
         stream.sending = true;
-        stream.write(port);
+        stream.write(&mut self.allowances, port);
     }
 
     fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
@@ -192,6 +198,7 @@ impl<'m> Driver<'m> for Poll<'m> {
             stream.with_socket(socket::reset_on_close);
         }
         stream.socket = None;
+        self.allowances.give_back(&mut stream.allowance);
     }
 
     fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {
@@ -228,7 +235,7 @@ impl<'m> Driver<'m> for Poll<'m> {
             if stream.sending
                 && (event.is_writable() || event.is_write_closed() || event.is_error())
             {
-                stream.write(port);
+                stream.write(&mut self.allowances, port);
             }
             stream.list_if_unread(token, &mut self.unread);
         }
@@ -306,7 +313,7 @@ impl<'m> Stream<'m> {
     }
 
     #[inline]
-    fn write(&mut self, port: &mut impl Port<'m>) {
+    fn write(&mut self, allowances: &mut Allowances, port: &mut impl Port<'m>) {
         let Some((conn, socket)) = &self.socket else { return };
         let output = port.output(*conn);
         #[cfg(windows)]
@@ -333,6 +340,7 @@ impl<'m> Stream<'m> {
         if let Some(result) = result {
             #[cfg(windows)]
             self.gauge.count(result.unwrap_or(0));
+            allowances.count(&mut self.allowance, &raw, result.unwrap_or(0));
             self.sending = false;
             port.complete(Done::Send { conn: *conn, result });
         }

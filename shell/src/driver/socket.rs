@@ -9,11 +9,6 @@ use millpond_core::IoError;
 use millpond_core::io::Backlog;
 use socket2::{SockAddr, Socket, TcpKeepalive};
 
-/// The kernel takes no more from us while this much is unsent. Without a limit it buffers
-/// megabytes for each client that does not read, and thousands of those exhaust its memory.
-#[cfg(target_os = "linux")]
-const MOST_UNSENT: u32 = 256 * 1024;
-
 /// What every TCP connection gets.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
@@ -29,7 +24,7 @@ impl Options {
     pub fn apply(&self, socket: &Socket) -> io::Result<()> {
         socket.set_tcp_nodelay(self.nodelay)?;
         #[cfg(target_os = "linux")]
-        socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
+        socket.set_tcp_notsent_lowat(super::unsent::USUAL)?;
         let Some(total) = self.keepalive else { return Ok(()) };
         // Half of the time is silence, and the other half unanswered probes. Windows sends ten.
         let probes = if cfg!(windows) { 10 } else { 6 };

@@ -6,7 +6,8 @@ use std::io;
 #[cfg(unix)]
 pub(super) fn reserve(connections: usize, threads: usize, listeners: usize) -> io::Result<()> {
     const FOR_THE_PROGRAM: usize = 32;
-    let others = 2 * threads + listeners + FOR_THE_PROGRAM;
+    // On io_uring each listener may hold a client that there is no slot for yet.
+    let others = 2 * threads + 2 * listeners + FOR_THE_PROGRAM;
     let needed = (connections + others) as u64;
     // More than is needed, if it can be had, for the program's own files and other servers.
     let limit = rlimit::increase_nofile_limit(needed * 2 + 1024)?;

@@ -4,6 +4,7 @@
 //! send to a half-closed peer spins and then moves to a kernel thread. A send that would block is
 //! retried on the edges of a multishot poll instead.
 
+mod listener;
 mod provided;
 mod queue;
 mod receive;
@@ -21,10 +22,12 @@ use millpond_core::{Capacity, ConnId, IoError};
 use rustix::event::{EventfdFlags, eventfd};
 use socket2::{SockAddr, Socket};
 
+use self::listener::Listener;
 use self::provided::{BufferRing, Provided};
 use self::queue::Queue;
 use self::receive::{Receiver, Receives};
 use super::socket::{self, classify};
+use super::unsent::{Allowance, Allowances};
 use super::{BySlot, Driver, Waker};
 
 /// The queue comes first, so that the ring is closed before the buffer ring is freed.
@@ -37,12 +40,11 @@ pub(crate) struct Reactor {
 pub(super) struct Uring<'m> {
     reactor: Reactor,
     provided: Provided<'m>,
-    /// Each with whether a client may be waiting. If not, a poll is outstanding.
-    listeners: Vec<(Socket, bool)>,
+    listeners: Vec<Listener>,
+    allowances: Allowances,
     streams: BySlot<Stream>,
     receives: Receives<'m>,
     connects: Vec<(ConnId, io::Result<()>)>,
-
     doorbell_armed: bool,
     /// Requests that still have to be cancelled, because the queue was full.
     cancels: Vec<u64>,
@@ -51,17 +53,18 @@ pub(super) struct Uring<'m> {
 #[derive(Default)]
 struct Stream {
     socket: Option<Socket>,
-
     conn: u64,
     receiver: Receiver,
     /// The socket is in the ring's table of files, under the slot's number.
     registered: bool,
     /// A bit for each kind of request that is outstanding.
     outstanding: u8,
-
+    allowance: Allowance,
     /// The engine's send waits for the socket to become writable.
     blocked: bool,
     cancelled: bool,
+    /// A receive found that the peer has reset it.
+    reset: bool,
 }
 
 /// What a request is for. It takes the place of the engine's number in the request's key.
@@ -131,10 +134,10 @@ impl<'m> Uring<'m> {
             reactor,
             provided: Provided::new(capacity.receive.count),
             listeners: Vec::new(),
+            allowances: Allowances::default(),
             streams: BySlot::new(capacity),
             receives: Receives::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
-
             doorbell_armed: false,
             cancels: Vec::with_capacity(4 * capacity.connections + capacity.receive.count + 64),
         })
@@ -191,9 +194,12 @@ impl<'m> Uring<'m> {
         match kind {
             Kind::Recv | Kind::Standing => self.on_recv(key, kind, code, flags, port),
             Kind::Send => {
-                let (conn, _) = finished(&mut self.streams, key, kind);
+                let (conn, stream) = finished(&mut self.streams, key, kind);
                 let blocked = code == -libc::EAGAIN;
                 if !blocked {
+                    if let Some(socket) = &stream.socket {
+                        self.allowances.count(&mut stream.allowance, socket, code.max(0) as usize);
+                    }
                     port.complete(Done::Send { conn, result: outcome(code) });
                 } else if let Err(error) = self.await_room(conn) {
                     port.complete(Done::Send { conn, result: Err(error) });
@@ -218,9 +224,7 @@ impl<'m> Uring<'m> {
                 let ended = stream.socket.as_ref().and_then(socket::connect_result);
                 self.connects.push((conn, ended.unwrap_or(Err(ErrorKind::Interrupted.into()))));
             }
-            Kind::Listener => {
-                self.listeners.get_mut(key.slot()).into_iter().for_each(|(_, ready)| *ready = true)
-            }
+            Kind::Listener => self.listeners[key.slot()].complete(code, flags),
             Kind::Doorbell => self.doorbell_armed = cqueue::more(flags),
             // A receive that is between two waits cannot be found, and may go on to wait again.
             Kind::Cancel if code < 0 => {
@@ -268,34 +272,22 @@ impl Stream {
 
 impl<'m> Driver<'m> for Uring<'m> {
     fn listen(&mut self, listener: Socket) -> io::Result<()> {
-        self.listeners.push((listener, true));
+        let key = Kind::Listener.numbered(self.listeners.len());
+        // SAFETY: it gets only our queue and every completion with its key, and our drop drains.
+        self.listeners.push(unsafe { Listener::new(listener, key) });
         Ok(())
     }
 
     fn may_accept(&self, listener: usize) -> bool {
-        self.listeners[listener].1
+        self.listeners[listener].may_accept()
     }
 
-    /// The ring only watches the listener. An accept in the ring would take a client that there
-    /// may be no slot for by then, and it spins at the descriptor limit.
     fn accept(&mut self, listener: usize) -> io::Result<Option<(Socket, SockAddr)>> {
-        let (socket, _) = &self.listeners[listener];
-        let accepted = socket::accept(socket);
-        let none = accepted.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        if none || !socket::may_have_client(socket) {
-            let key = Kind::Listener.numbered(listener);
-            // If the queue is full, the next call tries again.
-            self.listeners[listener].1 =
-                self.poll(Fd(socket.as_raw_fd()), libc::POLLIN, false, key).is_err();
-        }
-        if none { Ok(None) } else { accepted.map(Some) }
+        self.listeners[listener].accept(&mut self.reactor.queue)
     }
 
     fn stop_listening(&mut self) {
-        // A poll keeps its listener open until it is cancelled.
-        self.cancels
-            .extend((0..self.listeners.len()).map(|number| Kind::Listener.numbered(number)));
-        self.listeners.clear();
+        self.cancels.extend(self.listeners.iter_mut().filter_map(Listener::stop));
     }
 
     fn attach(&mut self, conn: ConnId, socket: Socket, _: usize) {
@@ -374,7 +366,8 @@ impl<'m> Driver<'m> for Uring<'m> {
         if std::mem::take(&mut stream.registered) {
             self.reactor.queue.set_file(conn.slot(), Fd(-1));
         }
-        if let Some(socket) = stream.socket.take().filter(|_| reset) {
+        self.allowances.give_back(&mut stream.allowance);
+        if let Some(socket) = stream.socket.take().filter(|_| reset && !stream.reset) {
             socket::reset_on_close(&socket);
         }
     }
@@ -407,7 +400,12 @@ impl<'m> Driver<'m> for Uring<'m> {
 
 impl Drop for Uring<'_> {
     fn drop(&mut self) {
-        self.reactor.queue.drain();
+        self.reactor.queue.drain(|completion| {
+            let key = ConnId::from_bits(completion.user_data());
+            if key.engine() == Kind::Listener as u8 {
+                self.listeners[key.slot()].complete(completion.result(), completion.flags());
+            }
+        });
         // Any that are left belong to a thread that failed, and their output is lost.
         self.streams
             .iter()

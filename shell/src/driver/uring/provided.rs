@@ -8,12 +8,8 @@ use io_uring::types::BufRingEntry;
 use millpond_core::io::Port;
 use millpond_core::pool::Block;
 
-use crate::driver::WARM_BYTES;
-
 pub(super) const GROUP: u16 = 0;
 const ENTRIES: usize = 64;
-/// From this size on, a cold block costs a receive more than finding none and trying again does.
-const LARGE: usize = 32 * 1024;
 /// The largest page size of the systems that have io_uring. The ring must start on a page.
 const PAGE: usize = 64 * 1024;
 
@@ -32,8 +28,6 @@ unsafe impl Send for BufferRing {}
 pub(super) struct Provided<'m> {
     blocks: Vec<Option<Block<'m>>>,
     vacant: Vec<u16>,
-    /// A moving average of the bytes in a receive.
-    typical: usize,
 }
 
 impl BufferRing {
@@ -61,11 +55,7 @@ impl<'m> Provided<'m> {
     /// Half of the engine's `blocks` at most, which leaves some for receives that it lends one to.
     pub fn new(blocks: usize) -> Self {
         let count = blocks.div_ceil(2).min(ENTRIES);
-        Self {
-            blocks: (0..count).map(|_| None).collect(),
-            vacant: (0..count as u16).collect(),
-            typical: 0,
-        }
+        Self { blocks: (0..count).map(|_| None).collect(), vacant: (0..count as u16).collect() }
     }
 
     /// How many the kernel has to choose from.
@@ -74,19 +64,16 @@ impl<'m> Provided<'m> {
         self.blocks.len() - self.vacant.len()
     }
 
-    /// The block that the kernel put `bytes` in.
+    /// The block that the kernel put bytes in.
     #[inline]
-    pub fn take(&mut self, id: u16, bytes: usize) -> Option<Block<'m>> {
-        self.typical = (3 * self.typical + bytes) / 4;
+    pub fn take(&mut self, id: u16) -> Option<Block<'m>> {
         self.vacant.push(id);
         self.blocks[usize::from(id)].take()
     }
 
     #[inline]
     pub fn refill(&mut self, ring: &mut BufferRing, port: &mut impl Port<'m>) {
-        // The kernel fills every block that it can in one go, so large receives get only a few.
         while let Some(&id) = self.vacant.last()
-            && (self.typical < LARGE || self.len() * self.typical < WARM_BYTES)
             && let Some(block) = port.take_block()
         {
             self.vacant.pop();

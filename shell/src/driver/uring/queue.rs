@@ -160,7 +160,7 @@ impl Queue {
 
     /// Cancels every request and waits until the kernel has let go of their memory and sockets.
     /// Closing the ring would do that only some time later.
-    pub fn drain(&mut self) {
+    pub fn drain(&mut self, mut on_completion: impl FnMut(cqueue::Entry)) {
         while self.enabled && self.outstanding > 0 {
             let submitted = self.wait(Some(Duration::ZERO));
             // Finding nothing to cancel is an error too, so only completions count.
@@ -169,7 +169,7 @@ impl Queue {
                 // Going on would free memory that the kernel may still write to.
                 std::process::abort();
             }
-            while self.pop().is_some() {}
+            std::iter::from_fn(|| self.pop()).for_each(&mut on_completion);
         }
     }
 
@@ -178,6 +178,15 @@ impl Queue {
         self.wait(Some(Duration::ZERO))?;
         if self.ring.submission().is_empty() { Ok(()) } else { Err(ErrorKind::OutOfMemory.into()) }
     }
+}
+
+/// Adds to the options that an accept or a receive has in its `ioprio` field, where the request's
+/// builder has no setter for them.
+#[inline]
+pub(super) fn with_options(mut request: squeue::Entry, options: u16) -> squeue::Entry {
+    // SAFETY: an entry is the kernel's `io_uring_sqe`, whose second `u16` is that field.
+    unsafe { *(&raw mut request).cast::<u16>().add(1) |= options };
+    request
 }
 
 /// The timeout, a signal, or a shortage that reaping completions relieves.

@@ -1,9 +1,10 @@
 //! Receiving on io_uring.
 //!
-//! A receive is single-shot, and takes a provided block only when bytes arrive. That keeps
-//! backpressure, but arming one costs a twentieth of a small exchange. So a connection that keeps
-//! being read gets a *standing* multishot receive, which ends after a limited number of bytes and
-//! is cancelled as soon as the engine stops asking. What it brings meanwhile waits here.
+//! A receive takes a provided block only when bytes arrive. A single-shot one keeps backpressure,
+//! but arming it costs a twentieth of a small exchange. So a connection has a *standing* multishot
+//! receive, which ends after a limited number of bytes and is cancelled as soon as the engine stops
+//! asking. What it brings meanwhile waits here. A connection that floods or is held up goes over to
+//! single-shot receives until it is steady again.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
@@ -15,14 +16,16 @@ use millpond_core::{Capacity, ConnId, IoError};
 use slab::Slab;
 
 use super::provided::GROUP;
+use super::queue::with_options;
 use super::{Kind, Uring, outcome};
 use crate::driver::socket::classify;
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for bytes before trying to read them.
 const POLL_FIRST: u16 = 1;
-/// After this many receives in a row that emptied the socket, a connection is steady. It is then
-/// worth registering its socket and giving it a standing receive.
+/// After this many receives in a row that emptied the socket, a connection is steady again.
 const STEADY_AFTER: u8 = 8;
+/// After this many receives it is worth the system calls that register a socket with the ring.
+const REGISTER_AFTER: u8 = 8;
 /// A standing receive ends after this many bytes, so a flood through one takes few blocks.
 const STANDING_BYTES: u32 = 256 * 1024;
 /// No standing receive is started while this many arrivals wait for the engine.
@@ -52,7 +55,10 @@ pub(super) struct Receiver {
     wanted: bool,
     /// The last receive left bytes behind.
     readable: bool,
-    steady: u8,
+    /// How many more receives must empty the socket before one may stand.
+    unsteady: u8,
+    /// The engine's receives that were answered, as far as a byte counts.
+    answers: u8,
 }
 
 struct Arrival<'m> {
@@ -117,14 +123,14 @@ impl<'m> Uring<'m> {
         flags: u32,
         port: &mut impl Port<'m>,
     ) {
-        let block = cqueue::buffer_select(flags)
-            .and_then(|id| self.provided.take(id, code.max(0) as usize));
+        let block = cqueue::buffer_select(flags).and_then(|id| self.provided.take(id));
         let stream = self.streams.at(key.slot());
         let conn = ConnId::from_bits(stream.conn);
         if conn.generation() != key.generation() || stream.socket.is_none() {
             // A standing receive outlives its connection until its cancel arrives.
             return block.into_iter().for_each(|block| port.put_block(block));
         }
+        stream.reset |= code == -libc::ECONNRESET;
         let (standing, receiver) = (matches!(kind, Kind::Standing), &mut stream.receiver);
         if !cqueue::more(flags) {
             stream.outstanding &= !kind.bit();
@@ -146,8 +152,15 @@ impl<'m> Uring<'m> {
                 *last.map_or(&mut receiver.early, |last| &mut early[last.get()].next) = key;
             }
             _ => {
-                receiver.steady =
-                    if receiver.readable { 0 } else { receiver.steady.saturating_add(1) };
+                receiver.unsteady = if receiver.readable {
+                    STEADY_AFTER
+                } else {
+                    receiver.unsteady.saturating_sub(1)
+                };
+                receiver.answers = receiver.answers.saturating_add(1);
+                if receiver.answers == REGISTER_AFTER {
+                    stream.registered = self.reactor.queue.set_file(conn.slot(), stream.fd());
+                }
                 if standing {
                     self.receives.answered.push(conn);
                 }
@@ -181,7 +194,7 @@ impl<'m> Uring<'m> {
         while let Some(conn) = self.receives.answered.pop() {
             let stream = self.streams.at(conn.slot());
             if !stream.receiver.wanted && stream.conn == conn.to_bits() {
-                stream.receiver.steady = 0;
+                stream.receiver.unsteady = STEADY_AFTER;
                 self.cancel_requests(conn, &[Kind::Standing]);
             }
         }
@@ -220,39 +233,30 @@ impl<'m> Uring<'m> {
 
     fn push_recv(&mut self, conn: ConnId, port: &mut impl Port<'m>) -> Result<(), IoError> {
         let (stream, receives) = (self.streams.at(conn.slot()), &mut self.receives);
-        let Receiver { lent, readable, steady, .. } = stream.receiver;
-        if steady == STEADY_AFTER && !stream.registered {
-            stream.registered = self.reactor.queue.set_file(conn.slot(), stream.fd());
-        }
-        let ((fd, flags), priority) = (stream.target(conn), if readable { 0 } else { POLL_FIRST });
-        let stands =
-            steady >= STEADY_AFTER && receives.can_stand && receives.early.len() < MOST_EARLY;
+        let Receiver { lent, readable, unsteady, .. } = stream.receiver;
+        let ((fd, flags), options) = (stream.target(conn), if readable { 0 } else { POLL_FIRST });
+        let stands = unsteady == 0 && receives.can_stand && receives.early.len() < MOST_EARLY;
         let (kind, request) = match lent.map(|key| &mut receives.lent[key.get()]) {
-            Some(block) => (
-                Kind::Recv,
-                opcode::Recv::new(fd, block.as_mut_ptr(), block.len() as u32)
-                    .ioprio(priority)
-                    .build(),
-            ),
+            Some(block) => {
+                (Kind::Recv, opcode::Recv::new(fd, block.as_mut_ptr(), block.len() as u32).build())
+            }
             None if stands => (
                 Kind::Standing,
                 opcode::RecvMulti::new(fd, GROUP).total_len(STANDING_BYTES).build(),
             ),
             None => {
-                let request = opcode::Recv::new(fd, std::ptr::null_mut(), 0)
-                    .buf_group(GROUP)
-                    .ioprio(priority);
+                let request = opcode::Recv::new(fd, std::ptr::null_mut(), 0).buf_group(GROUP);
                 (Kind::Recv, request.build().flags(squeue::Flags::BUFFER_SELECT))
             }
         };
+        let request = with_options(request, options).flags(flags).user_data(kind.key(conn));
         if readable {
             // It reads as soon as it is submitted, which a full queue can bring about early.
             self.provided.refill(&mut self.reactor.buffers, port);
         }
         // SAFETY: we hold the lent block, and the provided ones, until the completion or the
         // drain. The engine's receive is outstanding, so the socket stays open until this is taken.
-        let pushed =
-            unsafe { self.reactor.queue.push(&request.flags(flags).user_data(kind.key(conn))) };
+        let pushed = unsafe { self.reactor.queue.push(&request) };
         pushed.map(|()| stream.outstanding |= kind.bit()).map_err(|error| classify(&error))
     }
 
