@@ -3,7 +3,7 @@
 //! mio reports an edge once, so each socket's readiness is remembered until a call would block.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice, Read};
+use std::io::{self, ErrorKind, Read};
 use std::time::Duration;
 
 use millpond_core::io::{Backlog, Done, Port};
@@ -13,7 +13,7 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Token};
 use socket2::{SockAddr, SockRef, Socket};
 
-use super::socket::{self, classify};
+use super::socket::{self, attempt, classify};
 use super::unsent::{Allowance, Allowances};
 #[cfg(windows)]
 use super::winsock::{Gauge, confirm_read};
@@ -22,14 +22,9 @@ use super::{BySlot, Driver, Waker};
 const WAKER: Token = Token(usize::MAX);
 const FIRST_LISTENER: usize = ConnId::MAX_SLOTS;
 const MOST_EVENTS: usize = 256;
-const MOST_SLICES: usize = 64;
+
 /// A turn reads about this much before it sends the replies, so that both stay in the cache.
 const WARM_BYTES: usize = 96 * 1024;
-
-#[cfg(target_os = "linux")]
-const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
-#[cfg(not(target_os = "linux"))]
-const SEND_FLAGS: i32 = 0;
 
 /// A short read has emptied the socket, unless it stopped at an end of input or at TCP's urgent
 /// mark. Only epoll tells us of both.
@@ -315,46 +310,22 @@ impl<'m> Stream<'m> {
     #[inline]
     fn write(&mut self, allowances: &mut Allowances, port: &mut impl Port<'m>) {
         let Some((conn, socket)) = &self.socket else { return };
-        let output = port.output(*conn);
-        #[cfg(windows)]
-        let output = Gauge::ration(output);
-        let (raw, mut output) = (SockRef::from(socket), output);
-        let first = output.next().unwrap_or_default();
-        let result = match (self.broken, output.next()) {
-            (Some(error), _) => Some(Err(error)),
-            (None, None) => attempt(|| socket.try_io(|| raw.send_with_flags(first, SEND_FLAGS))),
-            (None, Some(second)) => {
-                let mut slices = [IoSlice::new(&[]); MOST_SLICES];
-                let parts = [first, second].into_iter().chain(&mut output);
-                let count = slices
-                    .iter_mut()
-                    .zip(parts)
-                    .map(|(slice, part)| *slice = IoSlice::new(part))
-                    .count();
-                attempt(|| {
-                    socket.try_io(|| raw.send_vectored_with_flags(&slices[..count], SEND_FLAGS))
-                })
-            }
+        let raw = SockRef::from(socket);
+        let result = match self.broken {
+            Some(error) => Some(Err(error)),
+            None => attempt(|| {
+                let output = port.output(*conn);
+                #[cfg(windows)]
+                let output = Gauge::ration(output);
+                socket.try_io(|| socket::send(&raw, output))
+            }),
         };
-        drop(output);
         if let Some(result) = result {
             #[cfg(windows)]
             self.gauge.count(result.unwrap_or(0));
             allowances.count(&mut self.allowance, &raw, result.unwrap_or(0));
             self.sending = false;
             port.complete(Done::Send { conn: *conn, result });
-        }
-    }
-}
-
-/// A call's result, or `None` if it would block.
-#[inline]
-fn attempt(mut call: impl FnMut() -> io::Result<usize>) -> Option<Result<usize, IoError>> {
-    loop {
-        match call() {
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
-            result => return Some(result.map_err(|error| classify(&error))),
         }
     }
 }

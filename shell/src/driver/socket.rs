@@ -1,6 +1,6 @@
 //! Calls on one socket that never block, which the drivers share.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice};
 use std::net::Shutdown;
 use std::time::Duration;
 
@@ -8,6 +8,13 @@ use millpond_core::IoError;
 #[cfg(unix)]
 use millpond_core::io::Backlog;
 use socket2::{SockAddr, Socket, TcpKeepalive};
+
+const MOST_SLICES: usize = 64;
+
+#[cfg(target_os = "linux")]
+const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+#[cfg(not(target_os = "linux"))]
+const SEND_FLAGS: i32 = 0;
 
 /// What every TCP connection gets.
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +87,35 @@ pub(super) fn connect_result(socket: &Socket) -> Option<io::Result<()>> {
     match socket.take_error() {
         Ok(None) => socket.peer_addr().is_ok().then_some(Ok(())),
         Ok(Some(error)) | Err(error) => Some(Err(error)),
+    }
+}
+
+/// Writes the first slices of `output`, as far as the socket takes them.
+#[inline]
+pub(super) fn send<'a>(
+    socket: &Socket,
+    mut output: impl Iterator<Item = &'a [u8]>,
+) -> io::Result<usize> {
+    let first = output.next().unwrap_or_default();
+    let Some(second) = output.next() else { return socket.send_with_flags(first, SEND_FLAGS) };
+    let (mut slices, parts) =
+        ([IoSlice::new(&[]); MOST_SLICES], [first, second].into_iter().chain(output));
+    let count =
+        slices.iter_mut().zip(parts).map(|(slice, part)| *slice = IoSlice::new(part)).count();
+    socket.send_vectored_with_flags(&slices[..count], SEND_FLAGS)
+}
+
+/// A call's result, or `None` if it would block.
+#[inline]
+pub(super) fn attempt(
+    mut call: impl FnMut() -> io::Result<usize>,
+) -> Option<Result<usize, IoError>> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+            result => return Some(result.map_err(|error| classify(&error))),
+        }
     }
 }
 

@@ -30,6 +30,10 @@ use super::socket::{self, classify};
 use super::unsent::{Allowance, Allowances};
 use super::{BySlot, Driver, Waker};
 
+/// A turn with no more completions than this sends with plain system calls. A send in the ring
+/// would end the next wait at once, and cost one more call and turn before we can sleep.
+const FEW: usize = 2;
+
 /// The queue comes first, so that the ring is closed before the buffer ring is freed.
 pub(crate) struct Reactor {
     queue: Queue,
@@ -45,6 +49,8 @@ pub(super) struct Uring<'m> {
     streams: BySlot<Stream>,
     receives: Receives<'m>,
     connects: Vec<(ConnId, io::Result<()>)>,
+    /// How many more sends of this turn are system calls of their own.
+    direct_sends: usize,
     doorbell_armed: bool,
     /// Requests that still have to be cancelled, because the queue was full.
     cancels: Vec<u64>,
@@ -138,6 +144,7 @@ impl<'m> Uring<'m> {
             streams: BySlot::new(capacity),
             receives: Receives::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
+            direct_sends: 0,
             doorbell_armed: false,
             cancels: Vec::with_capacity(4 * capacity.connections + capacity.receive.count + 64),
         })
@@ -148,6 +155,23 @@ impl<'m> Uring<'m> {
         // SAFETY: a poll points to no memory. If its descriptor were closed before it is
         // submitted, it would only watch the wrong file until it is cancelled.
         unsafe { self.reactor.queue.push(&request) }
+    }
+
+    /// Takes a send's result, which is `None` if it would have blocked.
+    #[inline]
+    fn on_sent(
+        &mut self,
+        conn: ConnId,
+        result: Option<Result<usize, IoError>>,
+        port: &mut impl Port<'m>,
+    ) {
+        let stream = self.streams.at(conn.slot());
+        if let (Some(socket), Some(Ok(sent))) = (&stream.socket, result) {
+            self.allowances.count(&mut stream.allowance, socket, sent);
+        }
+        if let Some(result) = result.or_else(|| self.await_room(conn).err().map(Err)) {
+            port.complete(Done::Send { conn, result });
+        }
     }
 
     /// The poll stays until the connection closes. It is silent while sends do not block.
@@ -194,16 +218,8 @@ impl<'m> Uring<'m> {
         match kind {
             Kind::Recv | Kind::Standing => self.on_recv(key, kind, code, flags, port),
             Kind::Send => {
-                let (conn, stream) = finished(&mut self.streams, key, kind);
-                let blocked = code == -libc::EAGAIN;
-                if !blocked {
-                    if let Some(socket) = &stream.socket {
-                        self.allowances.count(&mut stream.allowance, socket, code.max(0) as usize);
-                    }
-                    port.complete(Done::Send { conn, result: outcome(code) });
-                } else if let Err(error) = self.await_room(conn) {
-                    port.complete(Done::Send { conn, result: Err(error) });
-                }
+                let (conn, _) = finished(&mut self.streams, key, kind);
+                self.on_sent(conn, (code != -libc::EAGAIN).then(|| outcome(code)), port);
             }
             Kind::Writable => {
                 let stream = self.streams.at(key.slot());
@@ -315,6 +331,11 @@ impl<'m> Driver<'m> for Uring<'m> {
     #[inline]
     fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
         let stream = self.streams.at(conn.slot());
+        if let Some(socket) = stream.socket.as_ref().filter(|_| self.direct_sends > 0) {
+            self.direct_sends -= 1;
+            let result = socket::attempt(|| socket::send(socket, port.output(conn)));
+            return self.on_sent(conn, result, port);
+        }
         // SAFETY: a port keeps its output in place until the completion, and its memory outlives
         // this driver, which drains the ring when it is dropped. The socket stays as for a receive.
         match unsafe {
@@ -389,9 +410,12 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     fn reap(&mut self, port: &mut impl Port<'m>) {
+        let mut reaped = 0;
         while let Some(completion) = self.reactor.queue.pop() {
             self.on_completion(&completion, port);
+            reaped += 1;
         }
+        self.direct_sends = if reaped <= FEW { FEW } else { 0 };
         if self.receives.are_starved() {
             self.feed_starved(port);
         }
