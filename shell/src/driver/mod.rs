@@ -1,5 +1,7 @@
 //! Drivers: what performs an engine's operations on each kernel. All `unsafe` code is here.
 
+#[cfg(target_os = "linux")]
+mod alarm;
 #[cfg(windows)]
 mod iocp;
 mod poll;
@@ -90,7 +92,8 @@ pub(crate) trait Driver<'m> {
     }
 
     /// Hands what was started to the kernel, and sleeps until there is something to reap, a
-    /// [`Waker`] rings, a signal arrives or `timeout` passes. It completes nothing.
+    /// [`Waker`] rings, a signal arrives or `timeout` passes. It may return earlier, and it
+    /// completes nothing.
     fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()>;
 
     /// Completes what has finished: a bounded amount for each connection.
@@ -112,7 +115,7 @@ pub(crate) enum Reactor {
     Uring(Box<uring::Reactor>),
     #[cfg(windows)]
     Iocp(iocp::CompletionPort),
-    Mio(mio::Poll),
+    Mio(poll::Reactor),
 }
 
 impl Reactor {
@@ -127,7 +130,7 @@ impl Reactor {
             Backend::Iocp => {
                 iocp::CompletionPort::new().map(|(port, waker)| (Self::Iocp(port), waker))
             }
-            Backend::Mio => poll::reactor().map(|(poll, waker)| (Self::Mio(poll), waker)),
+            Backend::Mio => poll::Reactor::new().map(|(poll, waker)| (Self::Mio(poll), waker)),
             _ => Err(io::Error::new(io::ErrorKind::Unsupported, "this system does not have it")),
         }
     }

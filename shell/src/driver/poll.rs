@@ -13,6 +13,8 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Token};
 use socket2::{SockAddr, SockRef, Socket};
 
+#[cfg(target_os = "linux")]
+use super::alarm::Alarm;
 use super::socket::{self, attempt, classify};
 use super::unsent::{Allowance, Allowances};
 #[cfg(windows)]
@@ -30,8 +32,14 @@ const WARM_BYTES: usize = 96 * 1024;
 /// mark. Only epoll tells us of both.
 const SHORT_READ_DRAINS: bool = cfg!(target_os = "linux");
 
-pub(super) struct Poll<'m> {
+pub(crate) struct Reactor {
     poll: mio::Poll,
+    #[cfg(target_os = "linux")]
+    alarm: Alarm,
+}
+
+pub(super) struct Poll<'m> {
+    reactor: Reactor,
     events: Events,
     /// Each with whether a client may be waiting.
     listeners: Vec<(TcpListener, bool)>,
@@ -59,17 +67,32 @@ struct Stream<'m> {
     gauge: Gauge,
 }
 
-pub(super) fn reactor() -> io::Result<(mio::Poll, Waker)> {
-    let poll = mio::Poll::new()?;
-    let waker = mio::Waker::new(poll.registry(), WAKER)?;
-    // It fails only once the poll is gone, and then there is nothing to wake.
-    Ok((poll, Box::new(move || drop(waker.wake()))))
+impl Reactor {
+    pub fn new() -> io::Result<(Self, Waker)> {
+        let poll = mio::Poll::new()?;
+        let waker = mio::Waker::new(poll.registry(), WAKER)?;
+        #[cfg(target_os = "linux")]
+        let alarm = Alarm::new()?;
+        #[cfg(target_os = "linux")]
+        poll.registry().register(
+            &mut mio::unix::SourceFd(&alarm.fd()),
+            WAKER,
+            Interest::READABLE,
+        )?;
+        let reactor = Self {
+            poll,
+            #[cfg(target_os = "linux")]
+            alarm,
+        };
+        // It fails only once the poll is gone, and then there is nothing to wake.
+        Ok((reactor, Box::new(move || drop(waker.wake()))))
+    }
 }
 
 impl<'m> Poll<'m> {
-    pub fn new(poll: mio::Poll, capacity: &Capacity) -> Self {
+    pub fn new(reactor: Reactor, capacity: &Capacity) -> Self {
         Self {
-            poll,
+            reactor,
             events: Events::with_capacity(MOST_EVENTS),
             listeners: Vec::new(),
             allowances: Allowances::default(),
@@ -84,7 +107,7 @@ impl<'m> Poll<'m> {
         let all = Interest::READABLE | Interest::WRITABLE;
         #[cfg(target_os = "linux")]
         let all = all | Interest::PRIORITY;
-        let result = self.poll.registry().register(&mut socket, Token(conn.slot()), all);
+        let result = self.reactor.poll.registry().register(&mut socket, Token(conn.slot()), all);
         let stream = self.streams.at(conn.slot());
         *stream =
             Stream { socket: Some((conn, socket)), listed: stream.listed, ..Stream::default() };
@@ -96,7 +119,7 @@ impl<'m> Driver<'m> for Poll<'m> {
     fn listen(&mut self, listener: Socket) -> io::Result<()> {
         let mut listener = TcpListener::from_std(listener.into());
         let token = Token(FIRST_LISTENER + self.listeners.len());
-        self.poll.registry().register(&mut listener, token, Interest::READABLE)?;
+        self.reactor.poll.registry().register(&mut listener, token, Interest::READABLE)?;
         self.listeners.push((listener, true));
         Ok(())
     }
@@ -198,7 +221,10 @@ impl<'m> Driver<'m> for Poll<'m> {
 
     fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {
         let idle = self.unread.is_empty() && self.connects.is_empty();
-        match self.poll.poll(&mut self.events, if idle { timeout } else { Some(Duration::ZERO) }) {
+        let timeout = if idle { timeout } else { Some(Duration::ZERO) };
+        #[cfg(target_os = "linux")]
+        let timeout = self.reactor.alarm.take_over(timeout);
+        match self.reactor.poll.poll(&mut self.events, timeout) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {
                 self.events.clear();
                 Ok(())

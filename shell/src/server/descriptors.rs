@@ -7,7 +7,7 @@ use std::io;
 pub(super) fn reserve(connections: usize, threads: usize, listeners: usize) -> io::Result<()> {
     const FOR_THE_PROGRAM: usize = 32;
     // On io_uring each listener may hold a client that there is no slot for yet.
-    let others = 2 * threads + 2 * listeners + FOR_THE_PROGRAM;
+    let others = 3 * threads + 2 * listeners + FOR_THE_PROGRAM;
     let needed = (connections + others) as u64;
     // More than is needed, if it can be had, for the program's own files and other servers.
     let limit = rlimit::increase_nofile_limit(needed * 2 + 1024)?;

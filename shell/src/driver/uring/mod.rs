@@ -26,6 +26,7 @@ use self::listener::Listener;
 use self::provided::{BufferRing, Provided};
 use self::queue::Queue;
 use self::receive::{Receiver, Receives};
+use super::alarm::Alarm;
 use super::socket::{self, classify};
 use super::unsent::{Allowance, Allowances};
 use super::{BySlot, Driver, Waker};
@@ -39,6 +40,7 @@ pub(crate) struct Reactor {
     queue: Queue,
     buffers: BufferRing,
     doorbell: Arc<OwnedFd>,
+    alarm: Alarm,
 }
 
 pub(super) struct Uring<'m> {
@@ -51,7 +53,8 @@ pub(super) struct Uring<'m> {
     connects: Vec<(ConnId, io::Result<()>)>,
     /// How many more sends of this turn are system calls of their own.
     direct_sends: usize,
-    doorbell_armed: bool,
+    /// Whether the ring polls the doorbell, and the alarm.
+    bells_armed: [bool; 2],
     /// Requests that still have to be cancelled, because the queue was full.
     cancels: Vec<u64>,
 }
@@ -82,7 +85,7 @@ enum Kind {
     Connect,
     Writable,
     Listener,
-    Doorbell,
+    Bell,
     Cancel,
 }
 
@@ -94,7 +97,7 @@ impl Kind {
         Self::Connect,
         Self::Writable,
         Self::Listener,
-        Self::Doorbell,
+        Self::Bell,
         Self::Cancel,
     ];
 
@@ -129,7 +132,7 @@ impl Reactor {
         let bell = Arc::clone(&doorbell);
         // Every write wakes the poll, so the counter is never read. It cannot fill in centuries.
         let waker = Box::new(move || _ = rustix::io::write(&bell, &1u64.to_ne_bytes()));
-        Ok((Self { queue, buffers, doorbell }, waker))
+        Ok((Self { queue, buffers, doorbell, alarm: Alarm::new()? }, waker))
     }
 }
 
@@ -145,7 +148,7 @@ impl<'m> Uring<'m> {
             receives: Receives::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
             direct_sends: 0,
-            doorbell_armed: false,
+            bells_armed: [false; 2],
             cancels: Vec::with_capacity(4 * capacity.connections + capacity.receive.count + 64),
         })
     }
@@ -241,7 +244,7 @@ impl<'m> Uring<'m> {
                 self.connects.push((conn, ended.unwrap_or(Err(ErrorKind::Interrupted.into()))));
             }
             Kind::Listener => self.listeners[key.slot()].complete(code, flags),
-            Kind::Doorbell => self.doorbell_armed = cqueue::more(flags),
+            Kind::Bell => self.bells_armed[key.slot()] = cqueue::more(flags),
             // A receive that is between two waits cannot be found, and may go on to wait again.
             Kind::Cancel if code < 0 => {
                 let stream = self.streams.get(key.slot()).filter(|stream| stream.cancelled);
@@ -397,16 +400,17 @@ impl<'m> Driver<'m> for Uring<'m> {
         self.provided.refill(&mut self.reactor.buffers, port);
         self.stand_down();
         self.push_cancels();
-        if !self.doorbell_armed {
-            let doorbell = Fd(self.reactor.doorbell.as_raw_fd());
-            self.doorbell_armed =
-                self.poll(doorbell, libc::POLLIN, true, Kind::Doorbell.numbered(0)).is_ok();
+        let bells = [self.reactor.doorbell.as_raw_fd(), self.reactor.alarm.fd()];
+        for (number, bell) in bells.into_iter().enumerate() {
+            self.bells_armed[number] = self.bells_armed[number]
+                || self.poll(Fd(bell), libc::POLLIN, true, Kind::Bell.numbered(number)).is_ok();
         }
-        let idle = self.doorbell_armed
+        let idle = self.bells_armed == [true; 2]
             && self.cancels.is_empty()
             && self.connects.is_empty()
             && !self.receives.are_starved();
-        self.reactor.queue.wait(if idle { timeout } else { Some(Duration::ZERO) })
+        let timeout = if idle { timeout } else { Some(Duration::ZERO) };
+        self.reactor.queue.wait(self.reactor.alarm.take_over(timeout))
     }
 
     fn reap(&mut self, port: &mut impl Port<'m>) {
