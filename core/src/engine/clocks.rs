@@ -10,6 +10,7 @@ use super::Core;
 use super::buffers::{Buffers, Class, RECEIVE};
 use super::lifecycle::finish;
 use super::slot::{Phase, Slot, Step, Wait};
+use crate::features::FAST_PATHS;
 use crate::io::{Backlog, PROGRESS};
 use crate::pool::{Link, List, Ref};
 use crate::{CloseReason, Instant, IoError};
@@ -109,6 +110,12 @@ impl<K: Copy> Clock<K> {
 }
 
 impl Clocks {
+    /// A quick way to know that no list needs a look.
+    #[inline]
+    fn are_stopped(&self) -> bool {
+        FAST_PATHS && self.lists.iter().fold(true, |empty, list| empty & list.is_empty())
+    }
+
     /// Ends an eviction, if it is this connection's.
     pub fn dismiss(&mut self, at: usize) {
         if self.victim == Ref::to(at) {
@@ -174,13 +181,20 @@ impl Core<'_> {
     }
 
     /// When [`check_clocks`](Self::check_clocks) next has something to do.
+    #[inline]
     pub fn next_clock(&self) -> Instant {
+        if self.clocks.are_stopped() {
+            return Instant::NEVER;
+        }
         let timeouts = (0..self.clocks.lists.len()).filter_map(|list| self.front(list));
         let eviction = self.longest_stalled().map(|(since, ..)| since + EVICT_AFTER);
         timeouts.map(|(_, deadline)| deadline).chain(eviction).min().unwrap_or(Instant::NEVER)
     }
 
     pub fn check_clocks(&mut self) {
+        if self.clocks.are_stopped() {
+            return;
+        }
         for list in 0..self.clocks.lists.len() {
             while let Some((at, _)) = self.front(list).filter(|&(_, deadline)| deadline <= self.now)
             {

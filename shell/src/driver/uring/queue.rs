@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
-use io_uring::{IoUring, cqueue, opcode, squeue};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 const SUBMISSIONS: u32 = 256;
 /// More than this is buffered by the kernel, not lost.
@@ -133,13 +133,15 @@ impl Queue {
 
     /// Submits what is queued, and waits for a completion.
     pub fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        let result = match timeout {
-            None => self.ring.submit_and_wait(1),
-            Some(Duration::ZERO) => self.ring.submit(),
-            Some(timeout) => {
-                let timeout = Timespec::from(timeout);
-                self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout))
-            }
+        let result = if timeout == Some(Duration::ZERO) {
+            self.ring.submit()
+        } else {
+            let timeout = timeout.map(Timespec::from);
+            let args = timeout.iter().fold(SubmitArgs::new(), SubmitArgs::timespec);
+            // Or an idle server would show as waiting for a disk.
+            let mut flags = EnterFlags::empty();
+            flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
+            self.ring.submitter().submit_with_args_and_flags(1, &args, flags)
         };
         if self.ring.submission().is_empty() {
             self.messages.clear();
