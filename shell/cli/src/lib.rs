@@ -6,5 +6,6 @@
 
 pub mod load;
 mod metrics;
+mod program;
 pub mod serve;
 pub mod values;

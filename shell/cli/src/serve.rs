@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use millpond::workers::Size;
-use millpond::{Backend, Builder, Conn, Error, Handler, Listener, Opened, Origin, Server};
+use millpond::{Backend, Builder, Listener, Server};
 
 use crate::metrics;
+use crate::program::Program;
 use crate::values::{self, Address, FORMATS, Format};
 
 const DEFAULT_MAX_FRAME: usize = 1024 * 1024;
@@ -74,12 +75,6 @@ enum Service {
     Proxy,
 }
 
-struct Broadcast;
-
-struct Proxy {
-    to: String,
-}
-
 pub fn run(args: Args) -> io::Result<()> {
     let server = args.builder()?.listen(args.listener()?).build()?;
     let metrics = args
@@ -110,11 +105,11 @@ pub fn run(args: Args) -> io::Result<()> {
     // Whoever started us may have stopped reading after the address, which is no reason to stop.
     let _ = io::stdout().write_all(banner.as_bytes());
 
-    match (args.service, args.to) {
-        (Service::Proxy, Some(to)) => server.run_handler(Proxy { to: to.to_string() }),
-        (Service::Broadcast, _) => server.run_handler(Broadcast),
-        _ => server.run(|conn, frame| conn.send(frame)),
-    }
+    server.run_handler(match (args.service, args.to) {
+        (Service::Proxy, Some(to)) => Program::Proxy { to: to.to_string() },
+        (Service::Broadcast, _) => Program::Broadcast,
+        _ => Program::Echo,
+    })
 }
 
 impl Args {
@@ -163,43 +158,5 @@ impl Args {
             builder = builder.max_connections(clients.saturating_mul(2)).reserve_outbound(clients);
         }
         Ok(builder)
-    }
-}
-
-impl Broadcast {
-    const EVERYONE: u64 = 0;
-}
-
-impl Handler for Broadcast {
-    type Session = ();
-
-    fn open(&self, conn: &mut Conn, (): &mut (), _: &Opened) -> Result<(), Error> {
-        conn.join(Self::EVERYONE)
-    }
-
-    fn frame(&self, conn: &mut Conn, (): &mut (), frame: &[u8]) -> Result<(), Error> {
-        conn.broadcast(Self::EVERYONE, frame)
-    }
-}
-
-impl Handler for Proxy {
-    type Session = ();
-
-    fn open(&self, conn: &mut Conn, (): &mut (), opened: &Opened) -> Result<(), Error> {
-        if let Origin::Listener(_) = opened.origin {
-            let upstream = conn.connect(&self.to, 0)?;
-            conn.tie(upstream)?;
-        }
-        Ok(())
-    }
-
-    fn frame(&self, conn: &mut Conn, (): &mut (), bytes: &[u8]) -> Result<(), Error> {
-        let partner = conn.partner().ok_or(Error::Closed)?;
-        conn.send_to(partner, bytes)
-    }
-
-    /// A clean end would look like the end of the stream.
-    fn error(&self, conn: &mut Conn, (): &mut (), _: millpond::CloseReason) {
-        conn.abort();
     }
 }

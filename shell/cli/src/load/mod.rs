@@ -3,13 +3,13 @@
 mod script;
 mod swarm;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use thousands::Separable;
 
 pub use self::script::Script;
 pub use self::swarm::{Pace, Report, Swarm, connect};
@@ -72,7 +72,11 @@ pub fn run(args: &Args) -> io::Result<()> {
         };
         let running: Vec<_> =
             swarms.into_iter().map(|swarm| scope.spawn(move || start(swarm))).collect();
-        show_progress(args.duration, &frames, || running.iter().all(|thread| thread.is_finished()));
+        if io::stderr().is_terminal() {
+            show_progress(args.duration, &frames, || {
+                running.iter().all(|thread| thread.is_finished())
+            });
+        }
         running.into_iter().try_fold(Report::default(), |total, thread| {
             Ok::<_, io::Error>(total.merge(thread.join().expect("a load thread panicked")?))
         })
@@ -92,23 +96,19 @@ fn reserve_descriptors(needed: usize) -> io::Result<()> {
     }
 }
 
-/// Draws only on a terminal.
+/// Keeps one line up to date until the run has finished.
 fn show_progress(duration: Duration, frames: &AtomicU64, finished: impl Fn() -> bool) {
-    let style = ProgressStyle::with_template("{bar:30} {elapsed:>4}  {msg}")
-        .expect("the template is valid");
-    let bar = ProgressBar::new(duration.as_millis() as u64).with_style(style);
+    const WIDTH: usize = 60;
     let (start, mut last) = (Instant::now(), (Instant::now(), 0));
     while !finished() {
-        thread::sleep(Duration::from_millis(50));
-        if last.0.elapsed() >= Duration::from_millis(250) {
-            let now = (Instant::now(), frames.load(Relaxed));
-            let rate = (now.1 - last.1) as f64 / (now.0 - last.0).as_secs_f64();
-            bar.set_message(format!("{} frames/s", HumanCount(rate as u64)));
-            bar.set_position(start.elapsed().as_millis() as u64);
-            last = now;
-        }
+        thread::sleep(Duration::from_millis(250));
+        let now = (Instant::now(), frames.load(Relaxed));
+        let rate = (now.1 - last.1) as f64 / (now.0 - last.0).as_secs_f64();
+        let rate = (rate as u64).separate_with_commas();
+        eprint!("\r{:WIDTH$}", format!("{:.0?} of {duration:?}  {rate} frames/s", start.elapsed()));
+        last = now;
     }
-    bar.finish_and_clear();
+    eprint!("\r{:WIDTH$}\r", "");
 }
 
 fn summary(args: &Args, size: usize, report: &Report) -> String {
@@ -119,13 +119,13 @@ fn summary(args: &Args, size: usize, report: &Report) -> String {
          throughput  {} frames/s, {}/s of payload each way\n\
          round trip  {}\n\
          checked     {} frames: {} wrong, {} clients lost",
-        HumanCount(args.clients as u64),
+        args.clients.separate_with_commas(),
         args.depth,
         report.elapsed,
-        HumanCount(report.frames_per_second() as u64),
+        (report.frames_per_second() as u64).separate_with_commas(),
         ByteSize((report.frames_per_second() * size as f64) as u64),
         latency.join("  "),
-        HumanCount(report.frames),
+        report.frames.separate_with_commas(),
         report.wrong,
         report.lost,
     )

@@ -1,0 +1,46 @@
+//! What `millpond serve` does with each connection.
+
+use millpond::{CloseReason, Conn, Error, Handler, Opened, Origin};
+
+const EVERYONE: u64 = 0;
+
+/// All three are one handler, because each type of handler gets its own copy of the event loops.
+pub enum Program {
+    Echo,
+    Broadcast,
+    Proxy { to: String },
+}
+
+impl Handler for Program {
+    type Session = ();
+
+    fn open(&self, conn: &mut Conn, (): &mut (), opened: &Opened) -> Result<(), Error> {
+        match (self, opened.origin) {
+            (Self::Broadcast, _) => conn.join(EVERYONE),
+            (Self::Proxy { to }, Origin::Listener(_)) => {
+                let upstream = conn.connect(to, 0)?;
+                conn.tie(upstream)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn frame(&self, conn: &mut Conn, (): &mut (), frame: &[u8]) -> Result<(), Error> {
+        match self {
+            Self::Echo => conn.send(frame),
+            Self::Broadcast => conn.broadcast(EVERYONE, frame),
+            Self::Proxy { .. } => {
+                let partner = conn.partner().ok_or(Error::Closed)?;
+                conn.send_to(partner, frame)
+            }
+        }
+    }
+
+    fn error(&self, conn: &mut Conn, (): &mut (), _: CloseReason) {
+        // A clean end would look like the end of the stream.
+        if let Self::Proxy { .. } = self {
+            conn.abort();
+        }
+    }
+}
