@@ -114,4 +114,4 @@ macro_rules! absent {
 }
 pub(crate) use absent;
 
-absent!(bool = false, u16 = 0, Ref = Ref::NONE, [u32; 3] = [0; 3], Option<ConnId> = None, Option<Instant> = None);
+absent!(bool = false, u16 = 0, Ref = Ref::NONE, u32 = 0, Option<ConnId> = None, Option<Instant> = None);

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::config::guarded;
-use super::slot::{Phase, Step, Wait};
+use super::slot::{Course, Phase, Step, Wait};
 use crate::features::{FAST_PATHS, THREADS, TIMERS};
 use crate::handler::feed::{Fed, Route, Stop, feed};
 use crate::handler::{Scratch, Side};
@@ -48,7 +48,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     pub(super) fn run_close(&mut self, at: usize) {
         let (slot, guard) = (&mut self.core.slots[at], self.core.config.guard);
         slot.phase = Phase::Closed;
-        let reason = slot.reason;
+        let reason = slot.reason();
         self.core.counters.update(|counters| counters.closed[reason.kind()] += 1);
         while THREADS && let Some(message) = self.letters.pop(at) {
             guarded(guard, || drop(message));
@@ -97,7 +97,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     fn run_rare_events(&mut self, at: usize) {
         let slot = &mut self.core.slots[at];
         if slot.owes_error.replace(false) {
-            let reason = slot.reason;
+            let reason = slot.reason();
             return self.fail(at, reason);
         }
         if *slot.connect == Step::Done {
@@ -163,7 +163,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             && slot.job.is_none()
             && self.core.next_parked(at).is_none()
         {
-            if slot.reason == CloseReason::Eof && self.core.buffered(at) > 0 {
+            if slot.reason() == CloseReason::Eof && self.core.buffered(at) > 0 {
                 self.fail(at, CloseReason::Truncated);
             } else {
                 self.core.on_drained(at);
@@ -175,8 +175,9 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     fn feed_ring(&mut self, at: usize) {
         let slot = &mut self.core.slots[at];
         slot.hungry = true;
-        let Some(buffer) = slot.ring.get() else { return };
-        let mut decoder = slot.decoder;
+        let (Some(buffer), Some(&mut mut decoder)) = (slot.ring.get(), slot.decoder()) else {
+            return;
+        };
         let mut ring = core::mem::take(&mut self.core.buffers[buffer].ring);
         self.core.allow_forwarding(buffer, &ring);
         let route = if THREADS && self.core.capacity.jobs > 0 { Route::Inline } else { Route::All };
@@ -197,12 +198,14 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         core::mem::swap(&mut self.core.buffers[buffer].ring, &mut ring);
         self.core.end_forwarding(at);
         let slot = &mut self.core.slots[at];
-        (slot.decoder, slot.hungry) = (decoder, matches!(stop, Stop::Hungry));
+        slot.hungry = matches!(stop, Stop::Hungry);
+        if let Some(own) = slot.decoder() {
+            *own = decoder;
+        }
         match stop {
-            Stop::Hungry if decoder.need as usize > self.core.capacity.max_wire => {
-                self.fail(at, CloseReason::FrameTooLarge);
-            }
-            Stop::Elsewhere if decoder.kept_size() > self.core.capacity.max_wire => {
+            Stop::Hungry | Stop::Elsewhere
+                if decoder.need as usize > self.core.capacity.max_wire =>
+            {
                 self.fail(at, CloseReason::FrameTooLarge);
             }
             Stop::Elsewhere => self.core.schedule.lacks = Some(Wait::Job),
@@ -229,7 +232,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     fn fail(&mut self, at: usize, reason: CloseReason) {
         if self.core.slots[at].phase.is_live() {
             // Set first, so that it stands even if the hook closes the connection itself.
-            self.core.slots[at].reason = reason;
+            self.core.slots[at].course = Course::Closing(reason);
             self.with_conn(at, |handler, conn, session| handler.error(conn, session, reason));
             self.core.close(at, reason);
         }
@@ -249,8 +252,10 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         let mut conn = Conn(Context::new(Side::Engine(&mut self.core), id, framing, scratch));
         let result = guarded(guard, || hook(self.handler, &mut conn, session));
         conn.flush();
-        if conn.reframed {
-            self.core.slots[at].decoder.reset();
+        if conn.reframed
+            && let Some(decoder) = self.core.slots[at].decoder()
+        {
+            decoder.reset();
         }
         result
     }

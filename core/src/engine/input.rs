@@ -7,7 +7,7 @@
 
 use super::Core;
 use super::buffers::{Buffers, Class, RECEIVE};
-use super::slot::{Landing, Phase, Step, Wait};
+use super::slot::{Inflow, Landing, Phase, Step, Wait};
 use crate::features::BUFFER_POOLS;
 use crate::io::{Op, PROGRESS};
 use crate::pool::{Block, Ref};
@@ -92,7 +92,7 @@ impl<'m> Core<'m> {
         slot.next_seq = seq.wrapping_add(1);
         slot.recvs += 1;
         slot.landing.set(landing);
-        slot.starved.set(false);
+
         Op::Recv { conn: self.id(at), seq, into }
     }
 
@@ -109,7 +109,8 @@ impl<'m> Core<'m> {
         let count = result.unwrap_or(0);
         let (landing, wanted) = (*slot.landing, slot.phase == Phase::Open && result.is_ok());
         assert!(block.is_some() || count == 0, "bytes were received without a block");
-        slot.streaming.set(block.as_ref().is_some_and(|block| block.len() == count));
+        let filled = block.as_ref().is_some_and(|block| block.len() == count);
+        slot.inflow.set(if filled { Inflow::Streaming } else { Inflow::Ordinary });
         slot.received = (usize::from(slot.received) + count).min(PROGRESS) as u16;
         self.counters.update(|counters| counters.bytes_in += count as u64);
 
@@ -130,7 +131,7 @@ impl<'m> Core<'m> {
             // Nothing is lost from input that we no longer want.
             Err(IoError::Truncated) if self.slots[at].phase != Phase::Open => self.on_eof(at),
             Err(IoError::NoBuffer) if landing == Landing::AnyBlock => {
-                self.slots[at].starved.set(true)
+                self.slots[at].inflow.set(Inflow::Starved)
             }
             Err(error) => self.abort(at, CloseReason::Io(error)),
         }
@@ -256,7 +257,7 @@ impl<'m> Core<'m> {
         let slot = &self.slots[at];
         BUFFER_POOLS
             && self.capacity.receive.count > 0
-            && !*slot.starved
+            && *slot.inflow != Inflow::Starved
             && (slot.phase != Phase::Open || self.buffered(at) <= self.capacity.headroom())
     }
 
@@ -264,7 +265,7 @@ impl<'m> Core<'m> {
     #[inline]
     fn can_stream(&self, at: usize) -> bool {
         self.config.receive_depth > 1
-            && *self.slots[at].streaming
+            && *self.slots[at].inflow == Inflow::Streaming
             && self.slots[at].phase == Phase::Open
             && self.buffers.usage(RECEIVE).used < self.capacity.receive.count / 2
     }
@@ -281,7 +282,8 @@ impl<'m> Core<'m> {
             let contended =
                 class != RECEIVE && !self.schedule.waiting(Wait::Ring(class)).is_empty();
             let batch = if contended { 0 } else { self.capacity.receive.size };
-            let missing = (self.slots[at].decoder.need as usize).saturating_sub(self.buffered(at));
+            let need = self.slots[at].decoder().map_or(0, |decoder| decoder.need as usize);
+            let missing = need.saturating_sub(self.buffered(at));
             let most = missing.max(batch).max(self.buffers.size(0));
             spare.end = spare.end.min(spare.start + most);
         }
@@ -346,6 +348,6 @@ impl<'m> Core<'m> {
 
     fn on_eof(&mut self, at: usize) {
         self.slots[at].eof = true;
-        self.drain(at, CloseReason::Eof);
+        self.drain(at, false);
     }
 }

@@ -6,7 +6,7 @@
 use super::buffers::JOB;
 use super::config::{Guard, guarded};
 use super::mail::Mailbag;
-use super::slot::Wait;
+use super::slot::{Course, Wait};
 use super::{Broadcast, Cluster, Core, Mail};
 use crate::framing::{Framing, measure};
 use crate::handler::feed::{Decoder, Fed, Route, Stop, feed};
@@ -232,7 +232,8 @@ impl<'m> Core<'m> {
         let ring = self.hold_ring(at);
         let input = self.buffers[ring].ring.make_contiguous();
         let slot = &mut self.slots[at];
-        let input_len = input.len().min(slot.decoder.kept_size() + self.capacity.job_batch());
+        let decoder = *slot.decoder().expect("one that is closing waits for no job");
+        let input_len = input.len().min(decoder.kept_size() + self.capacity.job_batch());
         block[..input_len].copy_from_slice(&input[..input_len]);
         slot.job.set(Ref::to(buffer));
         slot.job_out.set(true);
@@ -259,7 +260,7 @@ impl<'m> Core<'m> {
             input_len,
             replies_len: 0,
             framing: slot.framing,
-            decoder: slot.decoder,
+            decoder,
             limits,
             guard: self.config.guard,
             fed: Fed::default(),
@@ -277,12 +278,14 @@ impl<'m> Core<'m> {
         let slot = &mut self.slots[at];
         slot.job_out.set(false);
 
-        if let Some(reason) = work.failure.filter(|_| slot.reason.is_clean()) {
-            slot.reason = reason;
+        if let Some(reason) = work.failure.filter(|_| slot.reason().is_clean()) {
+            slot.course = Course::Closing(reason);
             slot.owes_error.set(true);
         }
         if slot.phase.is_live() {
-            slot.decoder = work.decoder;
+            if let Some(decoder) = slot.decoder() {
+                *decoder = work.decoder;
+            }
             if let Some(ring) = slot.ring.get() {
                 self.buffers[ring].ring.consume(work.fed.consumed);
             }

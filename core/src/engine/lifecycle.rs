@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use super::slot::{Phase, Step};
+use super::slot::{Course, Phase, Step};
 use super::{Core, Mail, Status};
 use crate::io::Op;
 use crate::pool::Ref;
@@ -23,12 +23,12 @@ pub(crate) enum Next<'m> {
 
 impl<'m> Core<'m> {
     /// `Open` → `Draining`.
-    pub fn drain(&mut self, at: usize, reason: CloseReason) {
+    pub fn drain(&mut self, at: usize, by_server: bool) {
         let slot = &mut self.slots[at];
         if slot.phase == Phase::Open {
             slot.phase = Phase::Draining;
-            if !*slot.owes_error {
-                slot.reason = reason;
+            if let Course::Decoding { stopped, .. } = &mut slot.course {
+                *stopped = by_server;
             }
             self.touch(at);
         }
@@ -69,8 +69,8 @@ impl<'m> Core<'m> {
         let slot = &mut self.slots[at];
         let was_live = core::mem::replace(&mut slot.phase, phase).is_live();
         // The first fault is the cause. Whatever goes wrong after it follows from it.
-        if slot.reason.is_clean() {
-            slot.reason = reason;
+        if slot.reason().is_clean() {
+            slot.course = Course::Closing(reason);
         }
         let partner = slot.partner.replace(Ref::NONE).get();
         if let Some(partner) = partner {
@@ -106,11 +106,11 @@ impl<'m> Core<'m> {
                 }
                 both_ended
             }
-            None if self.holding_open && slot.reason == CloseReason::Shutdown => false,
+            None if self.holding_open && slot.reason() == CloseReason::Shutdown => false,
             None => slot.is_flushed() && !slot.wants_room,
         };
         if finished {
-            self.close(at, self.slots[at].reason);
+            self.close(at, self.slots[at].reason());
         }
     }
 
@@ -202,7 +202,7 @@ impl<'m> Core<'m> {
     pub fn on_closed(&mut self, at: usize) {
         let (conn, slot) = (self.id(at), &self.slots[at]);
         assert!(slot.phase == Phase::Closed, "no close is outstanding");
-        let (mut outbound, reason) = (*slot.outbound, slot.reason);
+        let (mut outbound, reason) = (*slot.outbound, slot.reason());
         if let Some(mate) = slot.mate.get() {
             // The last of a pair keeps the client's place, or a full proxy would accept clients
             // while it has no slot for their partners.
@@ -249,7 +249,7 @@ impl<'m> Core<'m> {
     pub fn stop(&mut self, at: usize) {
         let slot = &self.slots[at];
         if slot.partner.is_none() && !slot.is_connecting() {
-            self.drain(at, CloseReason::Shutdown);
+            self.drain(at, true);
         }
     }
 

@@ -238,7 +238,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// Why a connection is closing, from when its hooks stop until its close is completed.
     pub fn close_reason(&self, conn: ConnId) -> Option<CloseReason> {
         let slot = &self.core.slots[self.core.find(conn)?];
-        (!slot.phase.is_live()).then_some(slot.reason)
+        (!slot.phase.is_live()).then_some(slot.reason())
     }
 
     /// A snapshot of the counters and pools.

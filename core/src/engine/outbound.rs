@@ -103,7 +103,7 @@ impl<'m> Core<'m> {
             self.touch(one);
         }
         // Its input was cut off, and passing that on as its end would look like success.
-        if pair.iter().any(|&(one, _)| self.slots[one].reason == CloseReason::Shutdown) {
+        if pair.iter().any(|&(one, _)| self.slots[one].reason() == CloseReason::Shutdown) {
             self.abort(at, CloseReason::GraceExpired);
         }
         Ok(())

@@ -30,6 +30,17 @@ pub(crate) enum Phase {
     Closed,
 }
 
+/// A connection that knows why it closes decodes no more, so the two share their memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Course {
+    /// With `stopped`, it is the server that has ended its input.
+    Decoding {
+        decoder: Decoder,
+        stopped: bool,
+    },
+    Closing(CloseReason),
+}
+
 /// Where an operation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -50,6 +61,16 @@ pub(crate) enum Landing {
     Stream,
 }
 
+/// What the last receive says about the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Inflow {
+    Ordinary,
+    /// It found no block.
+    Starved,
+    /// It filled its block.
+    Streaming,
+}
+
 /// What a connection is queueing for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Wait {
@@ -65,8 +86,7 @@ pub(crate) enum Wait {
 pub struct Slot<'m> {
     pub(crate) framing: &'m dyn Framing,
     pub(crate) phase: Phase,
-    /// Why it is closing, or will once it has drained.
-    pub(crate) reason: CloseReason,
+    pub(crate) course: Course,
     pub(crate) partner: IfOutbound<Ref>,
     /// Its former partner, while both are closing.
     pub(crate) mate: IfOutbound<Ref>,
@@ -83,8 +103,8 @@ pub struct Slot<'m> {
     pub(crate) wait: Option<Wait>,
     pub(crate) wait_link: Link,
     /// The turns of its last receive and send. It gets one of each in a turn.
-    pub(crate) recv_turn: u16,
-    pub(crate) send_turn: u16,
+    pub(crate) recv_turn: u8,
+    pub(crate) send_turn: u8,
 
     // Operations.
     pub(crate) recvs: u8,
@@ -96,7 +116,6 @@ pub struct Slot<'m> {
     pub(crate) cancel: Step,
 
     // Input.
-    pub(crate) decoder: Decoder,
     pub(crate) ring: Ref,
     /// Received blocks that are not in the ring yet, by sequence number.
     pub(crate) parked: IfBufferPools<Ref>,
@@ -106,10 +125,7 @@ pub struct Slot<'m> {
     pub(crate) hungry: bool,
     pub(crate) paused: bool,
     pub(crate) eof: bool,
-    /// The last receive found no block.
-    pub(crate) starved: IfBufferPools<bool>,
-    /// The last receive filled its block.
-    pub(crate) streaming: IfBufferPools<bool>,
+    pub(crate) inflow: IfBufferPools<Inflow>,
 
     // Output.
     pub(crate) queue: Queue,
@@ -133,7 +149,7 @@ pub struct Slot<'m> {
     pub(crate) owes_message: IfThreads<bool>,
     /// Another thread closed it, after posting messages that have yet to run.
     pub(crate) owes_close: IfThreads<bool>,
-    /// A job failed with `reason`. The error hook runs once its replies are queued.
+    /// A job failed, and that is its reason. The error hook runs once its replies are queued.
     pub(crate) owes_error: IfThreads<bool>,
 
     // Groups.
@@ -146,7 +162,7 @@ pub struct Slot<'m> {
     pub(crate) job_out: IfThreads<bool>,
 }
 
-absent!(Step = Step::Idle, Landing = Landing::Ring, Option<&'static dyn Framing> = None);
+absent!(Step = Step::Idle, Landing = Landing::Ring, Inflow = Inflow::Ordinary, Option<&'static dyn Framing> = None);
 
 impl Phase {
     /// Whether hooks run and sends are taken.
@@ -168,7 +184,7 @@ impl Slot<'_> {
         Self {
             framing: &Raw,
             phase: Phase::Closed,
-            reason: CloseReason::Eof,
+            course: Course::Decoding { decoder: Decoder::NEW, stopped: false },
             partner: Part::new(Ref::NONE),
             mate: Part::new(Ref::NONE),
             outbound: Part::new(false),
@@ -187,7 +203,7 @@ impl Slot<'_> {
             shutdown: Step::Idle,
             probe: Step::Idle,
             cancel: Step::Idle,
-            decoder: Decoder::NEW,
+
             ring: Ref::NONE,
             parked: Part::new(Ref::NONE),
             next_seq: 0,
@@ -195,8 +211,7 @@ impl Slot<'_> {
             hungry: true,
             paused: false,
             eof: false,
-            starved: Part::new(false),
-            streaming: Part::new(false),
+            inflow: Part::new(Inflow::Ordinary),
             queue: Queue::EMPTY,
             unreported: 0,
             wants_room: false,
@@ -215,6 +230,24 @@ impl Slot<'_> {
             behind: Part::new(false),
             job: Part::new(Ref::NONE),
             job_out: Part::new(false),
+        }
+    }
+
+    /// Why it is closing, or will once it has drained.
+    #[inline]
+    pub(crate) fn reason(&self) -> CloseReason {
+        match self.course {
+            Course::Decoding { stopped: false, .. } => CloseReason::Eof,
+            Course::Decoding { stopped: true, .. } => CloseReason::Shutdown,
+            Course::Closing(reason) => reason,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn decoder(&mut self) -> Option<&mut Decoder> {
+        match &mut self.course {
+            Course::Decoding { decoder, .. } => Some(decoder),
+            Course::Closing(_) => None,
         }
     }
 

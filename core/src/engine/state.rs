@@ -22,7 +22,8 @@ pub(crate) struct Core<'m> {
     /// [`Capacity::frame_blocks`], which takes a division.
     pub frame_blocks: usize,
     pub now: Instant,
-    pub turn: u16,
+    /// When this wraps onto an old turn, an operation only waits for the next one.
+    pub turn: u8,
     pub slots: Pool<&'m mut [Entry<Slot<'m>>]>,
     /// Connections that are open to the handler.
     pub live: usize,

@@ -1,5 +1,7 @@
 //! The loop that turns input into calls of the frame hook, on an I/O thread or a worker.
 
+use core::ops::Range;
+
 use super::{Conn, Handler, Side};
 use crate::CloseReason;
 use crate::features::{FAST_PATHS, IfThreads, Part};
@@ -14,9 +16,10 @@ pub(crate) struct Decoder {
     state: DecodeState,
     /// Input shorter than this is not worth decoding.
     pub need: u32,
-    /// A frame that waits for a worker, as the start and end of its payload and its size. It is
-    /// kept because decoding may have rewritten it. A size of 0 means that there is none.
-    kept: IfThreads<[u32; 3]>,
+    /// One more than the end of the payload of a frame that waits for a worker, or 0. The frame is
+    /// *kept*, because decoding may have rewritten it. Its size is `need`, and its payload starts
+    /// at `state.scanned`.
+    kept_end: IfThreads<u32>,
 }
 
 /// What a run of the loop did.
@@ -48,16 +51,31 @@ pub(crate) enum Route {
 
 impl Decoder {
     pub const NEW: Self =
-        Self { state: DecodeState { scanned: 0, words: [0; 3] }, need: 0, kept: Part::new([0; 3]) };
+        Self { state: DecodeState { scanned: 0, words: [0; 3] }, need: 0, kept_end: Part::new(0) };
 
     /// Forgets what the old framing knew. A frame that it has decoded stays a frame.
     pub fn reset(&mut self) {
-        *self = Self { kept: self.kept, ..Self::NEW };
+        if *self.kept_end == 0 {
+            *self = Self::NEW;
+        }
+        self.state.words = [0; 3];
     }
 
     /// The size of the frame that waits for a worker, or 0.
     pub fn kept_size(&self) -> usize {
-        self.kept[2] as usize
+        if *self.kept_end == 0 { 0 } else { self.need as usize }
+    }
+
+    fn keep(&mut self, payload: Range<usize>, size: usize) {
+        (self.state.scanned, self.need) = (payload.start as u32, size as u32);
+        self.kept_end.set(payload.end as u32 + 1);
+    }
+
+    #[inline(always)]
+    fn take_kept(&mut self) -> Option<Decoded> {
+        let end = self.kept_end.replace(0).checked_sub(1)? as usize;
+        let size = core::mem::take(&mut self.need) as usize;
+        Some(Decoded::Frame { payload: self.state.scanned as usize..end, size })
     }
 }
 
@@ -76,9 +94,11 @@ pub(crate) fn feed<M, H: Handler<M>>(
 ) -> Stop {
     let (total, max_frame) = (input.len(), conn.max_frame);
     let (mut rest, mut frames) = (input, 0);
-    let mut kept = decoder.kept.replace([0; 3]);
+
     conn.in_frame = true;
-    decoder.need = 0;
+    if *decoder.kept_end == 0 {
+        decoder.need = 0;
+    }
     // A worker's first frame was routed to it already.
     let stays = |session: &H::Session, frame: &[u8], frames| match route {
         Route::All => true,
@@ -95,7 +115,7 @@ pub(crate) fn feed<M, H: Handler<M>>(
 
         // Plain length prefixes, with nothing else in the loop. Whatever is special ends it, and
         // is dealt with below.
-        if FAST_PATHS && conn.prefixed_below > 0 && kept[2] == 0 {
+        if FAST_PATHS && conn.prefixed_below > 0 && *decoder.kept_end == 0 {
             let (prefix, start) = (conn.prefix, rest.len());
             while let Some(size) = prefixed_size(prefix, rest, max_frame)
                 && let Some(frame) = rest.get(prefix.width()..size)
@@ -120,11 +140,9 @@ pub(crate) fn feed<M, H: Handler<M>>(
         // A worker decodes a copy, so the engine must find the state as it was before a frame
         // that the worker declines.
         let before = (route == Route::Worker).then_some(decoder.state);
-        let decoded = if kept[2] != 0 {
-            let [start, end, size] = core::mem::take(&mut kept).map(|word| word as usize);
-            Ok(Decoded::Frame { payload: start..end, size })
-        } else {
-            conn.framing.decode(&mut decoder.state, rest, max_frame)
+        let decoded = match decoder.take_kept() {
+            Some(frame) => Ok(frame),
+            None => conn.framing.decode(&mut decoder.state, rest, max_frame),
         };
         let (payload, size) = match decoded {
             Ok(Decoded::Frame { payload, size }) => (Some(payload), size),
@@ -147,7 +165,7 @@ pub(crate) fn feed<M, H: Handler<M>>(
             if !stays(session, frame, frames) {
                 match before {
                     Some(state) => decoder.state = state,
-                    None => kept = [payload.start, payload.end, size].map(|word| word as u32),
+                    None => decoder.keep(payload, size),
                 }
                 break Stop::Elsewhere;
             }
@@ -164,7 +182,7 @@ pub(crate) fn feed<M, H: Handler<M>>(
     if conn.reframed {
         decoder.reset();
     }
-    decoder.kept.set(kept);
+
     *fed = Fed { consumed: total - rest.len(), frames };
     stop
 }

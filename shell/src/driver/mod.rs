@@ -12,6 +12,7 @@ mod uring;
 #[cfg(windows)]
 pub(crate) mod winsock;
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -61,8 +62,8 @@ pub(crate) trait Driver<'m> {
     /// Closes all listeners.
     fn stop_listening(&mut self);
 
-    /// Takes the socket of a connection from that listener, which any thread may have accepted.
-    fn attach(&mut self, conn: ConnId, socket: Socket, listener: usize);
+    /// Takes the socket of a client, which any thread may have accepted.
+    fn attach(&mut self, conn: ConnId, socket: Socket, source: Source);
 
     /// Starts connecting `socket`, in place of any socket that `conn` had. Unless this fails at
     /// once, the result comes from [`poll_connect`](Self::poll_connect), even after a cancel.
@@ -98,6 +99,14 @@ pub(crate) trait Driver<'m> {
 
     /// Completes what has finished: a bounded amount for each connection.
     fn reap(&mut self, port: &mut impl Port<'m>);
+}
+
+/// The listener that a client came through.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Source {
+    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
+    pub listener: usize,
+    pub is_unix: bool,
 }
 
 /// Work that needs a driver, whichever it turns out to be.
@@ -197,5 +206,19 @@ impl<T: Default> BySlot<T> {
             self.0.resize_with(slot + 1, T::default);
         }
         &mut self.0[slot]
+    }
+}
+
+/// A slab's key, in four bytes with room for `None`.
+#[derive(Clone, Copy)]
+struct Key(NonZeroU32);
+
+impl Key {
+    fn new(key: usize) -> Option<Self> {
+        NonZeroU32::new(key as u32 + 1).map(Self)
+    }
+
+    fn get(self) -> usize {
+        self.0.get() as usize - 1
     }
 }

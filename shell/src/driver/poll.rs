@@ -11,6 +11,7 @@ use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, IoError};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Token};
+use slab::Slab;
 use socket2::{SockAddr, SockRef, Socket};
 
 #[cfg(target_os = "linux")]
@@ -19,7 +20,7 @@ use super::socket::{self, attempt, classify};
 use super::unsent::{Allowance, Allowances};
 #[cfg(windows)]
 use super::winsock::{Gauge, confirm_read};
-use super::{BySlot, Driver, Waker};
+use super::{BySlot, Driver, Key, Source, Waker};
 
 const WAKER: Token = Token(usize::MAX);
 const FIRST_LISTENER: usize = ConnId::MAX_SLOTS;
@@ -43,7 +44,9 @@ pub(super) struct Poll<'m> {
     events: Events,
     /// Each with whether a client may be waiting.
     listeners: Vec<(TcpListener, bool)>,
-    streams: BySlot<Stream<'m>>,
+    streams: BySlot<Stream>,
+    /// The blocks that the engine gave to outstanding receives. Few have one.
+    lent: Slab<Block<'m>>,
     /// Slots with a receive and with bytes for it, in the order in which they came to have both.
     unread: VecDeque<u32>,
     allowances: Allowances,
@@ -51,15 +54,18 @@ pub(super) struct Poll<'m> {
 }
 
 #[derive(Default)]
-struct Stream<'m> {
+struct Stream {
     socket: Option<(ConnId, TcpStream)>,
     /// The kernel refused to watch the socket. Its operations fail with this.
     broken: Option<IoError>,
-    recv: Option<(u16, Option<Block<'m>>)>,
+    /// The sequence number of the outstanding receive.
+    recv: Option<u16>,
+    lent: Option<Key>,
     sending: bool,
     connecting: bool,
     readable: bool,
-    /// An end of input, an error or an urgent mark was seen, so a short read proves nothing.
+    /// A short read proves nothing: an end of input, an error or an urgent mark was seen, or it is
+    /// a Unix socket, where a read also stops at descriptors that the peer passed.
     uneven: bool,
     listed: bool,
     allowance: Allowance,
@@ -97,20 +103,25 @@ impl<'m> Poll<'m> {
             listeners: Vec::new(),
             allowances: Allowances::default(),
             streams: BySlot::new(capacity),
+            lent: Slab::with_capacity(capacity.connections),
             unread: VecDeque::with_capacity(capacity.connections),
             connects: Vec::with_capacity(capacity.connections),
         }
     }
 
-    fn watch(&mut self, conn: ConnId, socket: Socket) -> io::Result<()> {
+    fn watch(&mut self, conn: ConnId, socket: Socket, is_unix: bool) -> io::Result<()> {
         let mut socket = TcpStream::from_std(socket.into());
         let all = Interest::READABLE | Interest::WRITABLE;
         #[cfg(target_os = "linux")]
         let all = all | Interest::PRIORITY;
         let result = self.reactor.poll.registry().register(&mut socket, Token(conn.slot()), all);
         let stream = self.streams.at(conn.slot());
-        *stream =
-            Stream { socket: Some((conn, socket)), listed: stream.listed, ..Stream::default() };
+        *stream = Stream {
+            socket: Some((conn, socket)),
+            listed: stream.listed,
+            uneven: is_unix,
+            ..Stream::default()
+        };
         result
     }
 }
@@ -147,8 +158,8 @@ impl<'m> Driver<'m> for Poll<'m> {
         self.listeners.clear();
     }
 
-    fn attach(&mut self, conn: ConnId, socket: Socket, _: usize) {
-        if let Err(error) = self.watch(conn, socket) {
+    fn attach(&mut self, conn: ConnId, socket: Socket, source: Source) {
+        if let Err(error) = self.watch(conn, socket, source.is_unix) {
             self.streams.at(conn.slot()).broken = Some(classify(&error));
         }
         #[cfg(windows)]
@@ -157,7 +168,7 @@ impl<'m> Driver<'m> for Poll<'m> {
 
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
         socket::start_connect(&socket, to)?;
-        self.watch(conn, socket)?;
+        self.watch(conn, socket, to.is_unix())?;
         self.streams.at(conn.slot()).connecting = true;
         Ok(())
     }
@@ -172,7 +183,8 @@ impl<'m> Driver<'m> for Poll<'m> {
         if let Some(error) = stream.broken {
             return port.complete(Done::Recv { conn, seq, block: into, result: Err(error) });
         }
-        stream.recv = Some((seq, into));
+        stream.recv = Some(seq);
+        stream.lent = into.and_then(|block| Key::new(self.lent.insert(block)));
         stream.list_if_unread(conn.slot(), &mut self.unread);
     }
 
@@ -199,7 +211,8 @@ impl<'m> Driver<'m> for Poll<'m> {
 
     fn cancel(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
         let (stream, result) = (self.streams.at(conn.slot()), Err(IoError::Cancelled));
-        if let Some((seq, block)) = stream.recv.take() {
+        if let Some(seq) = stream.recv.take() {
+            let block = stream.lent.take().map(|key| self.lent.remove(key.get()));
             port.complete(Done::Recv { conn, seq, block, result });
         }
         if std::mem::take(&mut stream.sending) {
@@ -242,8 +255,9 @@ impl<'m> Driver<'m> for Poll<'m> {
             }
             // An event may be for the slot's last socket. That only causes a call that would block.
             let stream = self.streams.at(token);
-            stream.uneven |= event.is_read_closed() || event.is_error() || event.is_priority();
-            stream.readable |= event.is_readable() || stream.uneven;
+            let marked = event.is_read_closed() || event.is_error() || event.is_priority();
+            stream.uneven |= marked;
+            stream.readable |= event.is_readable() || marked;
             if stream.connecting
                 && let Some((conn, socket)) = &stream.socket
                 && let Some(result) = socket::connect_result(&SockRef::from(socket))
@@ -265,7 +279,7 @@ impl<'m> Driver<'m> for Poll<'m> {
             let Some(slot) = self.unread.pop_front() else { break };
             let stream = self.streams.at(slot as usize);
             stream.listed = false;
-            bytes += stream.read(port).unwrap_or(0);
+            bytes += stream.read(&mut self.lent, port).unwrap_or(0);
             if bytes >= WARM_BYTES {
                 break;
             }
@@ -284,7 +298,7 @@ impl Drop for Poll<'_> {
     }
 }
 
-impl<'m> Stream<'m> {
+impl Stream {
     fn with_socket<T>(&self, call: impl FnOnce(&Socket) -> T) -> Option<T> {
         self.socket.as_ref().map(|(_, socket)| call(&SockRef::from(socket)))
     }
@@ -303,10 +317,11 @@ impl<'m> Stream<'m> {
 
     /// Says how many bytes it read, if any.
     #[inline]
-    fn read(&mut self, port: &mut impl Port<'m>) -> Option<usize> {
+    fn read<'m>(&mut self, lent: &mut Slab<Block<'m>>, port: &mut impl Port<'m>) -> Option<usize> {
         let &mut (conn, ref mut socket) = self.socket.as_mut().filter(|_| self.readable)?;
-        let (seq, into) = self.recv.take()?;
-        let lent = into.is_some();
+        let seq = self.recv.take()?;
+        let into = self.lent.take().map(|key| lent.remove(key.get()));
+        let was_lent = into.is_some();
         let Some(mut block) = into.or_else(|| port.take_block()) else {
             port.complete(Done::Recv { conn, seq, block: None, result: Err(IoError::NoBuffer) });
             return None;
@@ -326,15 +341,19 @@ impl<'m> Stream<'m> {
             }
             None => {
                 self.readable = false;
-                let into = if lent { Some(block) } else { (port.put_block(block), None).1 };
-                self.recv = Some((seq, into));
+                self.recv = Some(seq);
+                if was_lent {
+                    self.lent = Key::new(lent.insert(block));
+                } else {
+                    port.put_block(block);
+                }
                 None
             }
         }
     }
 
     #[inline]
-    fn write(&mut self, allowances: &mut Allowances, port: &mut impl Port<'m>) {
+    fn write<'m>(&mut self, allowances: &mut Allowances, port: &mut impl Port<'m>) {
         let Some((conn, socket)) = &self.socket else { return };
         let raw = SockRef::from(socket);
         let result = match self.broken {

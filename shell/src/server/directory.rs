@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+use bytemuck::zeroed_slice_box;
 use millpond_core::engine::{Census, Cluster, Stats, Status};
 use millpond_core::framing::Framing;
 use millpond_core::{CloseReason, ConnId, Error};
@@ -94,7 +95,7 @@ impl Directory {
         let lanes = plan.lanes.iter().zip(wakers).map(|(lane, waker)| {
             Padded(Lane {
                 statuses: (0..lane.capacity.connections).map(|_| AtomicU64::new(0)).collect(),
-                framings: (0..lane.capacity.connections).map(|_| AtomicU32::new(0)).collect(),
+                framings: zeroed_slice_box(lane.capacity.connections),
                 slots_seen: AtomicUsize::new(0),
                 open: AtomicUsize::new(0),
                 claimed: AtomicUsize::new(0),
@@ -168,7 +169,11 @@ impl Directory {
     }
 
     fn set_framing(&self, conn: ConnId, number: u32) {
-        self.framing_of(conn).expect("an engine names its own slots").store(number, SeqCst);
+        let entry = self.framing_of(conn).expect("an engine names its own slots");
+        // So a server with one framing never touches the table.
+        if entry.load(Relaxed) != number {
+            entry.store(number, SeqCst);
+        }
     }
 }
 

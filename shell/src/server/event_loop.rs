@@ -15,8 +15,8 @@ use super::dialer::Dialer;
 use super::jobs::Workshop;
 use super::mailbox::Mailbox;
 use super::resolver::Resolver;
-use crate::driver::Driver;
 use crate::driver::socket::Options;
+use crate::driver::{Driver, Source};
 use crate::sync::lock;
 
 /// A long run of sends stops to take in input after this many, and each time that has doubled.
@@ -190,7 +190,8 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         if let Some((addresses, peer)) = shared.directory.addresses.as_ref().zip(client.peer) {
             addresses.assign(conn, peer.ip());
         }
-        self.driver.attach(conn, client.socket, client.listener);
+        let source = Source { listener: client.listener, is_unix: client.peer.is_none() };
+        self.driver.attach(conn, client.socket, source);
     }
 
     fn submit(&mut self) -> io::Result<()> {

@@ -11,7 +11,7 @@ use socket2::{SockAddr, Socket};
 
 use super::Tls;
 use super::link::{Common, Link, Next};
-use crate::driver::{BySlot, Driver};
+use crate::driver::{BySlot, Driver, Source};
 
 /// No event says when a receive block is free again.
 const RETRY_AFTER: Duration = Duration::from_millis(1);
@@ -122,9 +122,9 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         }
     }
 
-    fn attach(&mut self, conn: ConnId, socket: Socket, listener: usize) {
-        self.inner.attach(conn, socket, listener);
-        if let Some(tls) = &self.listeners[listener] {
+    fn attach(&mut self, conn: ConnId, socket: Socket, source: Source) {
+        self.inner.attach(conn, socket, source);
+        if let Some(tls) = &self.listeners[source.listener] {
             let link = Link::new(conn, tls, self.now());
             *self.links.by_slot.at(conn.slot()) = Some(Box::new(Entry { link, listed: None }));
             self.links.touched.push(conn);

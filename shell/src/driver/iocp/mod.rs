@@ -158,7 +158,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         self.listeners.iter_mut().for_each(Listener::stop);
     }
 
-    fn attach(&mut self, conn: ConnId, socket: Socket, _: usize) {
+    fn attach(&mut self, conn: ConnId, socket: Socket, _: super::Source) {
         let gauge = Gauge::new(&socket);
         let socket = self.join(socket).map_err(failure);
         *self.streams.at(conn.slot()) = Stream { socket, gauge, cancelled: false };

@@ -67,7 +67,7 @@ impl Rig {
         let mut rig = Self::listening();
         let client = rig.connect();
         let (socket, _) = rig.accept();
-        rig.driver.attach(CONN, socket, 0);
+        rig.driver.attach(CONN, socket, crate::driver::Source::default());
         (rig, client)
     }
 

@@ -29,7 +29,7 @@ use self::receive::{Receiver, Receives};
 use super::alarm::Alarm;
 use super::socket::{self, classify};
 use super::unsent::{Allowance, Allowances};
-use super::{BySlot, Driver, Waker};
+use super::{BySlot, Driver, Source, Waker};
 
 /// A turn with no more completions than this sends with plain system calls. A send in the ring
 /// would end the next wait at once, and cost one more call and turn before we can sleep.
@@ -62,7 +62,8 @@ pub(super) struct Uring<'m> {
 #[derive(Default)]
 struct Stream {
     socket: Option<Socket>,
-    conn: u64,
+    /// The halves of its id, which as one word would pad this to 40 bytes.
+    conn: [u32; 2],
     receiver: Receiver,
     /// The socket is in the ring's table of files, under the slot's number.
     registered: bool,
@@ -226,7 +227,7 @@ impl<'m> Uring<'m> {
             }
             Kind::Writable => {
                 let stream = self.streams.at(key.slot());
-                let conn = ConnId::from_bits(stream.conn);
+                let conn = stream.conn();
                 if conn.generation() != key.generation() {
                     return;
                 }
@@ -248,7 +249,7 @@ impl<'m> Uring<'m> {
             // A receive that is between two waits cannot be found, and may go on to wait again.
             Kind::Cancel if code < 0 => {
                 let stream = self.streams.get(key.slot()).filter(|stream| stream.cancelled);
-                if let Some(conn) = stream.map(|stream| ConnId::from_bits(stream.conn)) {
+                if let Some(conn) = stream.map(|stream| stream.conn()) {
                     self.cancel_requests(conn, &[Kind::Recv, Kind::Standing]);
                 }
             }
@@ -269,10 +270,15 @@ fn outcome(code: i32) -> Result<usize, IoError> {
 fn finished(streams: &mut BySlot<Stream>, key: ConnId, kind: Kind) -> (ConnId, &mut Stream) {
     let stream = streams.at(key.slot());
     stream.outstanding &= !kind.bit();
-    (ConnId::from_bits(stream.conn), stream)
+    (stream.conn(), stream)
 }
 
 impl Stream {
+    #[inline]
+    fn conn(&self) -> ConnId {
+        ConnId::from_bits(bytemuck::cast(self.conn))
+    }
+
     /// What a receive or a send names the socket by.
     #[inline]
     fn target(&self, conn: ConnId) -> (Fd, squeue::Flags) {
@@ -309,15 +315,18 @@ impl<'m> Driver<'m> for Uring<'m> {
         self.cancels.extend(self.listeners.iter_mut().filter_map(Listener::stop));
     }
 
-    fn attach(&mut self, conn: ConnId, socket: Socket, _: usize) {
-        *self.streams.at(conn.slot()) =
-            Stream { socket: Some(socket), conn: conn.to_bits(), ..Stream::default() };
+    fn attach(&mut self, conn: ConnId, socket: Socket, _: Source) {
+        *self.streams.at(conn.slot()) = Stream {
+            socket: Some(socket),
+            conn: bytemuck::cast(conn.to_bits()),
+            ..Stream::default()
+        };
     }
 
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
         socket::start_connect(&socket, to)?;
         self.poll(Fd(socket.as_raw_fd()), libc::POLLOUT, false, Kind::Connect.key(conn))?;
-        self.attach(conn, socket, 0);
+        self.attach(conn, socket, Source::default());
         self.streams.at(conn.slot()).outstanding = Kind::Connect.bit();
         Ok(())
     }

@@ -7,7 +7,6 @@
 //! single-shot receives until it is steady again.
 
 use std::collections::VecDeque;
-use std::num::NonZeroU32;
 
 use io_uring::{cqueue, opcode, squeue};
 use millpond_core::io::{Done, Port};
@@ -18,6 +17,7 @@ use slab::Slab;
 use super::provided::GROUP;
 use super::queue::with_options;
 use super::{Kind, Uring, outcome};
+use crate::driver::Key;
 use crate::driver::socket::classify;
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for bytes before trying to read them.
@@ -67,20 +67,6 @@ struct Arrival<'m> {
     next: Option<Key>,
 }
 
-/// A slab's key, in four bytes with room for `None`.
-#[derive(Clone, Copy)]
-struct Key(NonZeroU32);
-
-impl Key {
-    fn new(key: usize) -> Option<Self> {
-        NonZeroU32::new(key as u32 + 1).map(Self)
-    }
-
-    fn get(self) -> usize {
-        self.0.get() as usize - 1
-    }
-}
-
 impl Receives<'_> {
     pub fn new(capacity: &Capacity) -> Self {
         let arrivals = capacity.connections + capacity.receive.count;
@@ -125,7 +111,7 @@ impl<'m> Uring<'m> {
     ) {
         let block = cqueue::buffer_select(flags).and_then(|id| self.provided.take(id));
         let stream = self.streams.at(key.slot());
-        let conn = ConnId::from_bits(stream.conn);
+        let conn = stream.conn();
         if conn.generation() != key.generation() || stream.socket.is_none() {
             // A standing receive outlives its connection until its cancel arrives.
             return block.into_iter().for_each(|block| port.put_block(block));
@@ -193,7 +179,7 @@ impl<'m> Uring<'m> {
     pub(super) fn stand_down(&mut self) {
         while let Some(conn) = self.receives.answered.pop() {
             let stream = self.streams.at(conn.slot());
-            if !stream.receiver.wanted && stream.conn == conn.to_bits() {
+            if !stream.receiver.wanted && stream.conn() == conn {
                 stream.receiver.unsteady = STEADY_AFTER;
                 self.cancel_requests(conn, &[Kind::Standing]);
             }

@@ -1,11 +1,13 @@
 //! Unix sockets as listeners, and what becomes of their files.
 
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::{fs, io};
 
 use millpond::{Listener, Server};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use super::gate::Gate;
 use crate::harness::{PATIENCE, Setup, echo, eventually, framed};
@@ -15,6 +17,7 @@ every_driver! {
     unix_listener_replaces_only_a_dead_servers_file,
     unix_listener_that_is_already_open_keeps_its_file,
     stopping_server_leaves_its_successors_file_alone,
+    bytes_behind_a_passed_descriptor_arrive,
 }
 
 /// A path that nothing else uses. Its file is removed with it.
@@ -91,4 +94,23 @@ fn stopping_server_leaves_its_successors_file_alone(setup: Setup) {
     gate.open();
     old.join();
     path.assert_echoes();
+}
+
+/// A read stops short after bytes that came with a descriptor, although more are waiting.
+fn bytes_behind_a_passed_descriptor_arrive(setup: Setup) {
+    let path = SocketPath::new();
+    let server = path.bind(setup).unwrap();
+    let (mut client, frame) = (UnixStream::connect(&path.0).unwrap(), framed(b"with a descriptor"));
+    let (passed, mut space) =
+        (fs::File::open("/dev/null").unwrap(), [std::mem::MaybeUninit::uninit(); 64]);
+    let passed = [passed.as_fd()];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(&passed)));
+    sendmsg(&client, &[io::IoSlice::new(&frame[..6])], &mut control, SendFlags::empty()).unwrap();
+    client.write_all(&frame[6..]).unwrap();
+
+    let (_server, mut reply) = (setup.spawn(server, echo), vec![0; frame.len()]);
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.read_exact(&mut reply).unwrap();
+    assert_eq!(reply, frame);
 }
