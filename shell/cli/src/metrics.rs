@@ -4,19 +4,19 @@
 use std::io;
 use std::time::Duration;
 
-use millpond::{Backend, Conn, Error, Handle, Handler, Running, Server};
+use millpond::{Backend, Conn, Error, Handle, Running, Server};
 
+use crate::program::Program;
 use crate::values::Address;
 
-struct Endpoint(Handle);
-
 /// What the request line asked for, once it has come.
-type Request = Option<Reply>;
+pub type Request = Option<Reply>;
 
 #[derive(Clone, Copy)]
-enum Reply {
+pub enum Reply {
     Metrics { with_body: bool },
-    Refusal(&'static str),
+    NotFound,
+    WrongMethod,
 }
 
 /// Starts the endpoint, and returns the address that it got.
@@ -32,33 +32,37 @@ pub fn serve(address: &Address, watched: Handle) -> io::Result<(String, Running)
         .listen(address.listener())
         .build()?;
     let bound = server.local_addr().map_or(address.to_string(), |address| address.to_string());
-    Ok((bound, server.spawn_handler(Endpoint(watched))?))
+    Ok((bound, server.spawn_handler(Program::Metrics(watched))?))
 }
 
-impl Handler for Endpoint {
-    type Session = Request;
-
-    fn frame(&self, conn: &mut Conn, request: &mut Request, line: &[u8]) -> Result<(), Error> {
-        let reply = *request.get_or_insert_with(|| route(line));
-        if !line.is_empty() {
-            return Ok(());
-        }
-        let (status, body) = match reply {
-            Reply::Metrics { .. } => ("200 OK", self.0.metrics().to_string()),
-            Reply::Refusal(status) => (status, String::new()),
-        };
-        let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4\r\nAllow: GET, HEAD\r\n\
-             Content-Length: {}\r\nConnection: close\r\n\r\n",
-            body.len(),
-        );
-        conn.send_raw(head.as_bytes())?;
-        if let Reply::Metrics { with_body: true } = reply {
-            conn.send_raw(body.as_bytes())?;
-        }
-        conn.close();
-        Ok(())
+/// Takes one line of a request, and answers after the last.
+#[cold]
+pub fn on_line(
+    watched: &Handle,
+    conn: &mut Conn,
+    request: &mut Request,
+    line: &[u8],
+) -> Result<(), Error> {
+    let reply = *request.get_or_insert_with(|| route(line));
+    if !line.is_empty() {
+        return Ok(());
     }
+    let (status, body) = match reply {
+        Reply::Metrics { .. } => ("200 OK", watched.metrics().to_string()),
+        Reply::NotFound => ("404 Not Found", String::new()),
+        Reply::WrongMethod => ("405 Method Not Allowed", String::new()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4\r\nAllow: GET, HEAD\r\n\
+             Content-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len(),
+    );
+    conn.send_raw(head.as_bytes())?;
+    if let Reply::Metrics { with_body: true } = reply {
+        conn.send_raw(body.as_bytes())?;
+    }
+    conn.close();
+    Ok(())
 }
 
 fn route(request_line: &[u8]) -> Reply {
@@ -67,7 +71,7 @@ fn route(request_line: &[u8]) -> Reply {
         (Some(method @ (b"GET" | b"HEAD")), Some(b"/" | b"/metrics")) => {
             Reply::Metrics { with_body: method == b"GET" }
         }
-        (Some(b"GET" | b"HEAD"), _) => Reply::Refusal("404 Not Found"),
-        _ => Reply::Refusal("405 Method Not Allowed"),
+        (Some(b"GET" | b"HEAD"), _) => Reply::NotFound,
+        _ => Reply::WrongMethod,
     }
 }

@@ -1,20 +1,26 @@
 //! What `millpond serve` does with each connection.
 
-use millpond::{CloseReason, Conn, Error, Handler, Opened, Origin};
+use millpond::{CloseReason, Conn, Error, Handle, Handler, Opened, Origin};
+
+use crate::metrics::{self, Request};
 
 const EVERYONE: u64 = 0;
 
-/// All three are one handler, because each type of handler gets its own copy of the event loops.
+/// They are all one handler, because each type of handler gets its own copy of the event loops.
 pub enum Program {
     Echo,
     Broadcast,
-    Proxy { to: String },
+    Proxy {
+        to: String,
+    },
+    /// Serves the metrics of another server.
+    Metrics(Handle),
 }
 
 impl Handler for Program {
-    type Session = ();
+    type Session = Request;
 
-    fn open(&self, conn: &mut Conn, (): &mut (), opened: &Opened) -> Result<(), Error> {
+    fn open(&self, conn: &mut Conn, _: &mut Request, opened: &Opened) -> Result<(), Error> {
         match (self, opened.origin) {
             (Self::Broadcast, _) => conn.join(EVERYONE),
             (Self::Proxy { to }, Origin::Listener(_)) => {
@@ -26,7 +32,7 @@ impl Handler for Program {
     }
 
     #[inline(always)]
-    fn frame(&self, conn: &mut Conn, (): &mut (), frame: &[u8]) -> Result<(), Error> {
+    fn frame(&self, conn: &mut Conn, request: &mut Request, frame: &[u8]) -> Result<(), Error> {
         match self {
             Self::Echo => conn.send(frame),
             Self::Broadcast => conn.broadcast(EVERYONE, frame),
@@ -34,10 +40,11 @@ impl Handler for Program {
                 let partner = conn.partner().ok_or(Error::Closed)?;
                 conn.send_to(partner, frame)
             }
+            Self::Metrics(watched) => metrics::on_line(watched, conn, request, frame),
         }
     }
 
-    fn error(&self, conn: &mut Conn, (): &mut (), _: CloseReason) {
+    fn error(&self, conn: &mut Conn, _: &mut Request, _: CloseReason) {
         // A clean end would look like the end of the stream.
         if let Self::Proxy { .. } = self {
             conn.abort();
