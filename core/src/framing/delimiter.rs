@@ -1,9 +1,9 @@
 //! Frames that end in a terminator.
 
-use memchr::{memchr, memchr_iter};
+use memchr::memchr_iter;
 
-use super::{DecodeState, Decoded, Encoder, FrameError, Framing};
-use crate::features::FAST_PATHS;
+use super::short::{find_line_feed, has_line_feed};
+use super::{DecodeState, Decoded, Encoder, FrameError, Framing, Shortcut};
 
 /// Lines that end in LF or CRLF. The handler gets them without the ending.
 ///
@@ -40,6 +40,14 @@ impl Lines {
     pub const LF: Self = Self { send_crlf: false };
     /// Sends CRLF.
     pub const CRLF: Self = Self { send_crlf: true };
+
+    /// The first line's length so far, and its size if it has ended. It does not end before `from`.
+    #[inline(always)]
+    pub(super) fn measure(input: &[u8], from: usize) -> (usize, Option<usize>) {
+        let feed = find_line_feed(&input[from..]).map(|at| from + at);
+        let line = &input[..feed.unwrap_or(input.len())];
+        (line.strip_suffix(b"\r").unwrap_or(line).len(), feed.map(|feed| feed + 1))
+    }
 }
 
 impl Framing for Lines {
@@ -49,13 +57,10 @@ impl Framing for Lines {
         input: &mut [u8],
         max_frame: usize,
     ) -> Result<Decoded, FrameError> {
-        let from = state.scanned as usize;
-        let feed = find_line_feed(&input[from..]).map(|at| from + at);
-        let line = &input[..feed.unwrap_or(input.len())];
-        let len = line.strip_suffix(b"\r").unwrap_or(line).len();
-        match feed {
+        let (len, size) = Self::measure(input, state.scanned as usize);
+        match size {
             _ if len > max_frame => Err(FrameError::TooLarge),
-            Some(feed) => Ok(Decoded::Frame { payload: 0..len, size: feed + 1 }),
+            Some(size) => Ok(Decoded::Frame { payload: 0..len, size }),
             None => {
                 state.scanned = input.len() as u32;
                 Ok(Decoded::Incomplete { need: 0 })
@@ -63,8 +68,9 @@ impl Framing for Lines {
         }
     }
 
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     fn encode<'p>(&self, payload: &'p [u8], out: &mut Encoder<'_, 'p>) -> Result<(), FrameError> {
-        if find_line_feed(payload).is_some() {
+        if has_line_feed(payload) {
             return Err(FrameError::Malformed("a line cannot contain a line feed"));
         }
         out.put_payload(payload);
@@ -78,6 +84,10 @@ impl Framing for Lines {
 
     fn wire_len(&self, payload_len: usize) -> usize {
         payload_len.saturating_add(2)
+    }
+
+    fn shortcut(&self) -> Shortcut {
+        Shortcut::Lines(*self)
     }
 }
 
@@ -147,18 +157,4 @@ impl Framing for Delimiter {
     fn wire_len(&self, payload_len: usize) -> usize {
         payload_len.saturating_add(self.len.into())
     }
-}
-
-#[inline(always)]
-fn find_line_feed(bytes: &[u8]) -> Option<usize> {
-    // Most lines are short, and then `memchr`'s choice of vectors costs more than the search.
-    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-    if FAST_PATHS && let Some(short) = memchr::arch::x86_64::sse2::memchr::One::new(b'\n') {
-        let (head, rest) = bytes.split_at(bytes.len().min(128));
-        return match short.find(head) {
-            None if !rest.is_empty() => memchr(b'\n', rest).map(|at| head.len() + at),
-            found => found,
-        };
-    }
-    if FAST_PATHS { memchr(b'\n', bytes) } else { bytes.iter().position(|&byte| byte == b'\n') }
 }

@@ -30,17 +30,17 @@ impl<'b, 'p> Encoder<'b, 'p> {
     }
 
     /// Appends a copy of `bytes`.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn put(&mut self, bytes: &[u8]) {
         let end = self.written + bytes.len();
         if let Some(room) = self.buffer.get_mut(self.written..end) {
-            room.copy_from_slice(bytes);
+            super::short::copy(room, bytes);
         }
         self.written = end;
     }
 
     /// Appends some of the payload unchanged, which spares a large one a copy.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn put_payload(&mut self, bytes: &'p [u8]) {
         if bytes.len() >= Self::BORROW_FROM && self.borrowed.is_empty() {
             (self.borrowed, self.borrowed_at) = (bytes, self.written);

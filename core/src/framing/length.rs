@@ -1,6 +1,8 @@
 //! Frames whose header has a length of fixed width.
 
-use super::{DecodeState, Decoded, Encoder, Field, FrameError, Framing, SHORT_HEADER, cut_field};
+use super::{
+    DecodeState, Decoded, Encoder, Field, FrameError, Framing, SHORT_HEADER, Shortcut, cut_field,
+};
 
 /// Frames with a length field of 1 to 8 bytes.
 ///
@@ -206,7 +208,7 @@ impl Framing for LengthField {
         payload_len.saturating_add(if self.keep_header { 0 } else { self.field.width() })
     }
 
-    fn plain_prefix(&self) -> Option<Field> {
-        (*self == Self::plain(self.field)).then_some(self.field)
+    fn shortcut(&self) -> Shortcut {
+        if *self == Self::plain(self.field) { Shortcut::Prefix(self.field) } else { Shortcut::None }
     }
 }

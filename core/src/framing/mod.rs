@@ -13,6 +13,8 @@ mod encoder;
 mod field;
 mod fixed;
 mod length;
+mod short;
+mod shortcut;
 mod varint;
 
 use core::fmt;
@@ -24,6 +26,8 @@ pub use encoder::Encoder;
 pub use field::Field;
 pub use fixed::{Fixed, Raw};
 pub use length::LengthField;
+#[doc(hidden)]
+pub use shortcut::Shortcut;
 pub use varint::Varint;
 
 /// A wire format. One value serves every connection, so what changes lives in [`DecodeState`].
@@ -78,11 +82,10 @@ pub trait Framing: Send + Sync {
     /// The most bytes that a payload of this length can take on the wire. It sizes the memory.
     fn wire_len(&self, payload_len: usize) -> usize;
 
-    /// The field, if a frame is nothing but a length and that much payload. The engine has that
-    /// most common case inline, and makes no call for it.
+    /// Only the built-in framings have one.
     #[doc(hidden)]
-    fn plain_prefix(&self) -> Option<Field> {
-        None
+    fn shortcut(&self) -> Shortcut {
+        Shortcut::None
     }
 }
 

@@ -7,7 +7,7 @@ use core::time::Duration;
 use super::{ConnId, Context, Side};
 use crate::engine::{Mail, encode};
 use crate::features::FAST_PATHS;
-use crate::framing::{Encoder, Framing, Raw};
+use crate::framing::{Encoder, Framing, Raw, Shortcut};
 use crate::{Error, Ring};
 
 /// The connection that a hook runs for. It is also a [`Context`], for reaching the others.
@@ -44,35 +44,22 @@ impl Conn<'_, '_> {
     /// - [`Error::Closed`] if the connection is closing.
     #[inline(always)]
     pub fn send(&mut self, payload: &[u8]) -> Result<(), Error> {
-        let this = &mut self.0;
-        if FAST_PATHS
-            && payload.len() < this.prefixed_below
-            && let end = this.staged + size_of::<u64>() + payload.len()
-            && end <= this.stage_limit
-            && let Some(room) = this.stage.get_mut(this.staged..end)
-            && let Some(word) = room.first_chunk_mut()
-        {
-            let width = this.prefix.width();
-            *word = this.prefix.write(payload.len() as u64);
-            this.staged += width + payload.len();
-            room[width..][..payload.len()].copy_from_slice(payload);
-            return Ok(());
+        match self.stage_prefixed(payload.len()) {
+            Some(room) => room.copy_from_slice(payload),
+            None => return self.send_framed(payload),
         }
-        self.send_framed(payload)
+        Ok(())
     }
 
     /// Sends the parts, one after another, as the payload of one frame.
     #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn send_parts(&mut self, parts: &[&[u8]]) -> Result<(), Error> {
-        let len = parts.iter().fold(0, |len: usize, part| len.saturating_add(part.len()));
-        self.send_draft(len, |mut room| {
-            for part in parts {
-                let here;
-                (here, room) = room.split_at_mut(part.len());
-                here.copy_from_slice(part);
-            }
-            len
-        })
+        let len = total_len(parts);
+        match self.stage_prefixed(len) {
+            Some(room) => _ = join(parts, room),
+            None => return self.send_draft(len, |room| join(parts, room), Self::send),
+        }
+        Ok(())
     }
 
     /// Lets `write` build a payload of up to `max_len` bytes in place, and sends as many as it
@@ -83,24 +70,47 @@ impl Conn<'_, '_> {
         max_len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), Error> {
-        self.send_draft(max_len, |room| {
-            room.fill(0);
-            write(room)
-        })
+        self.send_draft(
+            max_len,
+            |room| {
+                room.fill(0);
+                write(room)
+            },
+            Self::send,
+        )
     }
 
     /// Sends formatted text as one frame, without allocating: `conn.send_fmt(format_args!(..))`.
     pub fn send_fmt(&mut self, text: fmt::Arguments<'_>) -> Result<(), Error> {
-        self.send_draft(self.0.max_frame, |room| {
-            let mut ring = Ring::new(room);
-            if ring.push_text(text) { ring.len() } else { usize::MAX }
-        })
+        self.send_draft(
+            self.0.max_frame,
+            |room| {
+                let mut ring = Ring::new(room);
+                if ring.push_text(text) { ring.len() } else { usize::MAX }
+            },
+            Self::send,
+        )
     }
 
     /// Queues bytes as they are, with no framing around them.
     #[inline]
     pub fn send_raw(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        if self.stage(bytes, &Raw) { Ok(()) } else { self.send_unstaged(bytes, &Raw) }
+        match self.stage_raw(bytes.len()) {
+            Some(room) => room.copy_from_slice(bytes),
+            None => return self.send_unstaged(bytes, &Raw),
+        }
+        Ok(())
+    }
+
+    /// Queues the parts as they are, one after another: all of them, or with an error none.
+    #[cfg_attr(feature = "fast-paths", inline(always))]
+    pub fn send_raw_parts(&mut self, parts: &[&[u8]]) -> Result<(), Error> {
+        let len = total_len(parts);
+        match self.stage_raw(len) {
+            Some(room) => _ = join(parts, room),
+            None => return self.send_draft(len, |room| join(parts, room), Self::send_raw),
+        }
+        Ok(())
     }
 
     /// How many bytes wait to be written. On a worker, that is as of the start of its job, plus
@@ -142,7 +152,8 @@ impl Conn<'_, '_> {
     pub fn set_framing(&mut self, framing: &'static dyn Framing) {
         let this = &mut self.0;
         this.flush();
-        (this.framing, this.prefixed_below, this.reframed) = (framing, 0, true);
+        (this.framing, this.reframed) = (framing, true);
+        (this.shortcut, this.prefixed_below) = (Shortcut::None, 0);
         match &mut this.side {
             Side::Engine(core) => core.set_framing(this.id.slot(), framing),
             Side::Worker(replies) => replies.set_framing(framing),
@@ -204,13 +215,14 @@ impl Conn<'_, '_> {
         &mut self,
         max_len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
+        send: impl FnOnce(&mut Self, &[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let len = write(self.0.draft.get_mut(..max_len).ok_or(Error::TooLarge)?);
         if len > max_len {
             return Err(Error::TooLarge);
         }
         let draft = core::mem::take(&mut self.0.draft);
-        let result = self.send(&draft[..len]);
+        let result = send(self, &draft[..len]);
         self.0.draft = draft;
         result
     }
@@ -224,7 +236,41 @@ impl Conn<'_, '_> {
     #[inline(never)]
     fn send_framed(&mut self, payload: &[u8]) -> Result<(), Error> {
         let framing = self.0.framing;
-        if self.stage(payload, framing) { Ok(()) } else { self.send_unstaged(payload, framing) }
+        let staged = match self.0.shortcut {
+            Shortcut::Lines(lines) => self.stage(payload, &lines),
+            _ => self.stage(payload, framing),
+        };
+        if staged { Ok(()) } else { self.send_unstaged(payload, framing) }
+    }
+
+    /// Stages a length prefix and returns the room for its payload, if that is the framing and the
+    /// frame is small and sure to be taken from there.
+    #[inline(always)]
+    fn stage_prefixed(&mut self, len: usize) -> Option<&mut [u8]> {
+        let this = &mut self.0;
+        if !FAST_PATHS || len >= this.prefixed_below {
+            return None;
+        }
+        let end = this.staged + size_of::<u64>() + len;
+        let room = this.stage.get_mut(this.staged..end).filter(|_| end <= this.stage_limit)?;
+        *room.first_chunk_mut()? = this.prefix.write(len as u64);
+        let width = this.prefix.width();
+        this.staged += width + len;
+        Some(&mut room[width..][..len])
+    }
+
+    /// Stages room for a few bytes, if they are sure to be taken from there.
+    #[inline(always)]
+    fn stage_raw(&mut self, len: usize) -> Option<&mut [u8]> {
+        let this = &mut self.0;
+        if !FAST_PATHS || len >= Encoder::BORROW_FROM || len > this.max_frame {
+            return None;
+        }
+        // An empty send to a connection that is closing must fail too.
+        let end = Some(this.staged + len).filter(|&end| end < this.stage_limit)?;
+        let room = this.stage.get_mut(this.staged..end)?;
+        this.staged = end;
+        Some(room)
     }
 
     /// Adds a small frame to the stage, if it is sure to be taken from there.
@@ -264,6 +310,23 @@ impl Conn<'_, '_> {
         this.open_stage();
         Ok(())
     }
+}
+
+#[inline(always)]
+fn total_len(parts: &[&[u8]]) -> usize {
+    parts.iter().fold(0, |len, part| len.saturating_add(part.len()))
+}
+
+/// Copies the parts into `room`, which they fill, and returns its length.
+#[inline(always)]
+fn join(parts: &[&[u8]], mut room: &mut [u8]) -> usize {
+    let len = room.len();
+    for part in parts {
+        let here;
+        (here, room) = room.split_at_mut(part.len());
+        here.copy_from_slice(part);
+    }
+    len
 }
 
 impl<'a, 'm> Deref for Conn<'a, 'm> {

@@ -5,7 +5,7 @@ use core::fmt;
 use super::ConnId;
 use crate::engine::{Broadcast, Core, Mail, Replies};
 use crate::features::{Absent, Checked, FAST_PATHS, IfThreads, Part};
-use crate::framing::{Field, Framing};
+use crate::framing::{Field, Framing, Shortcut};
 use crate::{Error, Instant};
 
 /// The server, as a hook sees it. Every call covers all I/O threads.
@@ -23,6 +23,8 @@ pub struct Context<'a, 'm> {
     /// The hook's connection, or `NONE` in the tick.
     pub(super) id: ConnId,
     pub(crate) framing: &'m dyn Framing,
+    /// The framing's, once a frame hook has been admitted.
+    pub(super) shortcut: Shortcut,
     /// A payload shorter than `prefixed_below` is framed by putting `prefix` in front of it.
     pub(super) prefix: Field,
     pub(super) prefixed_below: usize,
@@ -55,6 +57,7 @@ pub(crate) struct Scratch<'a> {
 
 impl<'a, 'm> Context<'a, 'm> {
     /// The time at the start of this turn of the loop.
+    #[inline]
     pub fn now(&self) -> Instant {
         match &self.side {
             Side::Engine(core) => core.now,
@@ -190,6 +193,7 @@ impl<'a, 'm> Context<'a, 'm> {
             framing,
             prefix: const { Field::new(1, false) },
             prefixed_below: 0,
+            shortcut: Shortcut::None,
             reframed: false,
             max_frame: scratch.draft.len(),
             stage: scratch.stage,

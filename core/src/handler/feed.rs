@@ -5,7 +5,7 @@ use core::ops::Range;
 use super::{Conn, Handler, Side};
 use crate::CloseReason;
 use crate::features::{FAST_PATHS, IfThreads, Part};
-use crate::framing::{DecodeState, Decoded, Encoder, Field};
+use crate::framing::{DecodeState, Decoded, Encoder, Shortcut};
 
 /// Staged replies are queued at this size, while they are still in the first-level cache.
 const STAGE_BATCH: usize = 16 * 1024;
@@ -66,6 +66,12 @@ impl Decoder {
         if *self.kept_end == 0 { 0 } else { self.need as usize }
     }
 
+    /// Whether it has yet to look at the next frame.
+    #[inline(always)]
+    fn is_at_start(&self) -> bool {
+        *self.kept_end == 0 && self.state.scanned == 0
+    }
+
     fn keep(&mut self, payload: Range<usize>, size: usize) {
         (self.state.scanned, self.need) = (payload.start as u32, size as u32);
         self.kept_end.set(payload.end as u32 + 1);
@@ -113,12 +119,12 @@ pub(crate) fn feed<M, H: Handler<M>>(
             break Stop::Blocked;
         }
 
-        // Plain length prefixes, with nothing else in the loop. Whatever is special ends it, and
+        // The commonest formats, with nothing else in the loop. Whatever is special ends it, and
         // is dealt with below.
-        if FAST_PATHS && conn.prefixed_below > 0 && *decoder.kept_end == 0 {
-            let (prefix, start) = (conn.prefix, rest.len());
-            while let Some(size) = prefixed_size(prefix, rest, max_frame)
-                && let Some(frame) = rest.get(prefix.width()..size)
+        if FAST_PATHS && conn.shortcut != Shortcut::None && decoder.is_at_start() {
+            let (shortcut, start) = (conn.shortcut, rest.len());
+            while let Some((payload, size)) = shortcut.cut(rest, max_frame)
+                && let Some(frame) = rest.get(payload)
                 && stays(session, frame, frames)
             {
                 frames += 1;
@@ -187,13 +193,6 @@ pub(crate) fn feed<M, H: Handler<M>>(
     stop
 }
 
-/// The size of the frame at the start of `input`, if a word is there and the length is allowed.
-#[inline(always)]
-fn prefixed_size(prefix: Field, input: &[u8], max_frame: usize) -> Option<usize> {
-    let length = prefix.read(*input.first_chunk()?);
-    (length <= max_frame as u64).then(|| prefix.width() + length as usize)
-}
-
 const OUT_OF_RANGE: Stop =
     Stop::Failed(CloseReason::Malformed("the framing named bytes outside its input"));
 
@@ -210,7 +209,10 @@ fn admit_frames(conn: &mut Conn<'_, '_>, decoder: &mut Decoder) -> bool {
         Side::Engine(core) => core.frames_room(slot),
         Side::Worker(replies) => replies.frames_room(),
     };
-    if FAST_PATHS && let Some(prefix) = this.framing.plain_prefix() {
+    if FAST_PATHS {
+        this.shortcut = this.framing.shortcut();
+    }
+    if let Shortcut::Prefix(prefix) = this.shortcut {
         let longest = this.max_frame.min(Encoder::BORROW_FROM - 1) as u64;
         (this.prefix, this.prefixed_below) = (prefix, longest.min(prefix.max()) as usize + 1);
     }

@@ -119,7 +119,7 @@ fn decode_head(state: &mut DecodeState, input: &mut [u8]) -> Result<Decoded, Fra
         Err(_) => return Err(BAD_REQUEST),
     };
     // httparse lets a bare line feed end a line. A proxy in front of us may not have.
-    if has_bare_line_feed(&window[..size]) {
+    if !lines_end_in_crlf(&window[..size], &request) {
         return Err(BAD_REQUEST);
     }
 
@@ -132,12 +132,11 @@ fn decode_head(state: &mut DecodeState, input: &mut [u8]) -> Result<Decoded, Fra
     Ok(Decoded::Frame { payload: 0..end, size })
 }
 
-/// Looks at sixteen bytes at a time, with no branch, which the compiler makes vector code of.
-fn has_bare_line_feed(head: &[u8]) -> bool {
-    let is_bare = |found, (&before, &byte): (&u8, &u8)| found | (byte == b'\n') & (before != b'\r');
-    let check = |run: &[u8]| run.iter().zip(&run[1..]).fold(false, is_bare);
-    let Some(last) = head.last_chunk::<17>() else { return check(head) };
-    head.windows(17).step_by(16).any(|run| check(&run[..17])) || check(last)
+/// A line ends only before a header's name, and twice at the end of the head.
+fn lines_end_in_crlf(head: &[u8], request: &httparse::Request) -> bool {
+    let before = |name: &str| &head[..name.as_ptr().addr() - head.as_ptr().addr()];
+    head.ends_with(b"\r\n\r\n")
+        && request.headers.iter().all(|header| before(header.name).ends_with(b"\r\n"))
 }
 
 /// Refuses every request whose end another program might find in another place.

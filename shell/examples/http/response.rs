@@ -61,12 +61,11 @@ impl Style {
             Persistence::KeepAlive => b"\r\nConnection: keep-alive\r\n\r\n",
         };
         let date = date(conn.now());
-        conn.send_parts(&[
+        conn.send_raw_parts(&[
             b"HTTP/1.1 ",
             status.as_bytes(),
-            b"\r\nDate: ",
+            b"\r\nDate:",
             &date,
-            b"\r\n",
             headers.as_bytes(),
             b"Content-Length: ",
             itoa::Buffer::new().format(length).as_bytes(),
@@ -81,16 +80,23 @@ impl Style {
     }
 }
 
-/// The date in HTTP's format, which each thread works out twice a second.
-fn date(now: Instant) -> [u8; 29] {
+/// The date header after its colon, which each thread works out twice a second.
+#[inline(always)]
+fn date(now: Instant) -> [u8; 32] {
     thread_local! {
-        static CACHED: Cell<(Instant, [u8; 29])> = const { Cell::new((Instant::ZERO, [0; 29])) };
+        static TEXT: Cell<[u8; 32]> = const { Cell::new([0; 32]) };
+        static STALE_AT: Cell<Instant> = const { Cell::new(Instant::ZERO) };
     }
-    let (stale_at, mut text) = CACHED.get();
-    if now >= stale_at {
-        let date = httpdate::HttpDate::from(SystemTime::now());
-        write!(&mut text[..], "{date}").expect("a date has 29 bytes");
-        CACHED.set((now + Duration::from_millis(500), text));
+    if now >= STALE_AT.get() {
+        TEXT.set(current_date());
+        STALE_AT.set(now + Duration::from_millis(500));
     }
+    TEXT.get()
+}
+
+#[cold]
+fn current_date() -> [u8; 32] {
+    let (mut text, date) = ([0; 32], httpdate::HttpDate::from(SystemTime::now()));
+    write!(&mut text[..], " {date}\r\n").expect("a date has 29 bytes");
     text
 }

@@ -88,7 +88,7 @@ impl<'a> Iterator for Arguments<'a> {
 
 impl Reply for Conn<'_, '_> {
     fn status(&mut self, text: &'static str) -> Result<(), Error> {
-        self.send_parts(&[b"+", text.as_bytes(), b"\r\n"])
+        self.send_raw_parts(&[b"+", text.as_bytes(), b"\r\n"])
     }
 
     fn error(&mut self, text: impl Display) -> Result<(), Error> {
@@ -96,12 +96,12 @@ impl Reply for Conn<'_, '_> {
     }
 
     fn integer(&mut self, number: impl itoa::Integer) -> Result<(), Error> {
-        self.send_parts(&[b":", itoa::Buffer::new().format(number).as_bytes(), b"\r\n"])
+        self.send_raw_parts(&[b":", itoa::Buffer::new().format(number).as_bytes(), b"\r\n"])
     }
 
     fn string(&mut self, bytes: Option<&[u8]>) -> Result<(), Error> {
         let Some(bytes) = bytes else { return self.send(b"$-1\r\n") };
-        with_string(bytes, |parts| self.send_parts(parts))
+        with_string(bytes, |parts| self.send_raw_parts(parts))
     }
 
     fn strings(&mut self, items: &[&[u8]]) -> Result<(), Error> {
