@@ -4,7 +4,6 @@
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field {
-    width: u8,
     /// The bits of a word that the field does not take.
     unused_bits: u8,
     big_endian: bool,
@@ -13,13 +12,12 @@ pub struct Field {
 impl Field {
     pub(crate) const fn new(width: u8, big_endian: bool) -> Self {
         assert!(width >= 1 && width <= 8, "a length field is 1 to 8 bytes wide");
-        Self { width, unused_bits: 64 - 8 * width, big_endian }
+        Self { unused_bits: 64 - 8 * width, big_endian }
     }
 
     #[inline(always)]
     pub(crate) const fn width(self) -> usize {
-        // The optimiser then knows that it is at most 8.
-        (self.width as usize).wrapping_sub(1) % 8 + 1
+        8 - (self.unused_bits as usize / 8) % 8
     }
 
     /// The largest value that it holds.

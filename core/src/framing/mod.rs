@@ -28,6 +28,7 @@ pub use fixed::{Fixed, Raw};
 pub use length::LengthField;
 #[doc(hidden)]
 pub use shortcut::Shortcut;
+pub(crate) use shortcut::{Stamp, cut_line, cut_prefixed};
 pub use varint::Varint;
 
 /// A wire format. One value serves every connection, so what changes lives in [`DecodeState`].

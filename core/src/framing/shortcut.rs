@@ -1,7 +1,5 @@
 //! The two most common formats, which the engine cuts and frames with no call through a pointer.
 
-use core::ops::Range;
-
 use super::{Field, Lines};
 
 /// What a [`Framing`](super::Framing) comes down to.
@@ -16,23 +14,45 @@ pub enum Shortcut {
     Lines(Lines),
 }
 
-impl Shortcut {
-    /// The payload and size of the frame at the start of `input`, which may not all be there.
-    /// Whatever is unusual gives `None`, and is left to the framing.
-    #[inline(always)]
-    pub(crate) fn cut(self, input: &[u8], max_frame: usize) -> Option<(Range<usize>, usize)> {
-        match self {
-            Self::None => None,
-            Self::Prefix(prefix) => {
-                let length = prefix.read(*input.first_chunk()?);
-                let size =
-                    (length <= max_frame as u64).then(|| prefix.width() + length as usize)?;
-                Some((prefix.width()..size, size))
-            }
-            Self::Lines(_) => {
-                let (len, size) = Lines::measure(input, 0);
-                Some((0..len, size.filter(|_| len <= max_frame)?))
-            }
-        }
+/// Writes the prefix of a short payload with no branch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stamp {
+    /// It can stamp the lengths below this.
+    pub below: usize,
+    pub width: u8,
+    /// The prefixes of the lengths 1 and 256.
+    places: [u64; 2],
+}
+
+impl Stamp {
+    /// `longest` is under 65,536.
+    #[inline]
+    pub fn new(field: Field, longest: usize) -> Self {
+        let places = [1, 256].map(|length| u64::from_le_bytes(field.write(length)));
+        let below = field.max().min(longest as u64) as usize + 1;
+        Self { below, width: field.width() as u8, places }
     }
+
+    /// A word that starts with the prefix.
+    #[inline(always)]
+    pub fn word(&self, length: u16) -> [u8; 8] {
+        let [low, high] = length.to_le_bytes().map(u64::from);
+        (low.wrapping_mul(self.places[0]) | high.wrapping_mul(self.places[1])).to_le_bytes()
+    }
+}
+
+/// The payload and size of the frame at the start of `input`. Whatever is unusual gives `None`,
+/// and is left to the framing.
+#[inline(always)]
+pub(crate) fn cut_prefixed(field: Field, input: &[u8], max_frame: u32) -> Option<(&[u8], usize)> {
+    let length = field.read(*input.first_chunk()?);
+    let size = (length <= max_frame.into()).then(|| field.width() + length as usize)?;
+    Some((input.get(field.width()..size)?, size))
+}
+
+/// Like [`cut_prefixed`], for a line.
+#[inline(always)]
+pub(crate) fn cut_line(input: &[u8], max_frame: usize) -> Option<(&[u8], usize)> {
+    let (len, size) = Lines::measure(input, 0);
+    Some((&input[..len], size.filter(|_| len <= max_frame)?))
 }

@@ -45,8 +45,11 @@ impl Conn<'_, '_> {
     #[inline(always)]
     pub fn send(&mut self, payload: &[u8]) -> Result<(), Error> {
         match self.stage_prefixed(payload.len()) {
-            Some(room) => room.copy_from_slice(payload),
-            None => return self.send_framed(payload),
+            Some(room) => room.copy_from_slice(&payload[..room.len()]),
+            None => {
+                out_of_line();
+                return self.send_framed(payload);
+            }
         }
         Ok(())
     }
@@ -153,7 +156,7 @@ impl Conn<'_, '_> {
         let this = &mut self.0;
         this.flush();
         (this.framing, this.reframed) = (framing, true);
-        (this.shortcut, this.prefixed_below) = (Shortcut::None, 0);
+        (this.shortcut, this.stamp.below) = (Shortcut::None, 0);
         match &mut this.side {
             Side::Engine(core) => core.set_framing(this.id.slot(), framing),
             Side::Worker(replies) => replies.set_framing(framing),
@@ -248,14 +251,19 @@ impl Conn<'_, '_> {
     #[inline(always)]
     fn stage_prefixed(&mut self, len: usize) -> Option<&mut [u8]> {
         let this = &mut self.0;
-        if !FAST_PATHS || len >= this.prefixed_below {
+        if !FAST_PATHS || len >= this.stamp.below {
             return None;
         }
-        let end = this.staged + size_of::<u64>() + len;
-        let room = this.stage.get_mut(this.staged..end).filter(|_| end <= this.stage_limit)?;
-        *room.first_chunk_mut()? = this.prefix.write(len as u64);
-        let width = this.prefix.width();
-        this.staged += width + len;
+        // With these bounds, which change nothing, the optimiser drops every check but two.
+        let (start, len) = (this.staged as u32 as usize, len % Encoder::BORROW_FROM);
+        let width = usize::from(this.stamp.width % 16);
+        let end = start + width + len;
+        if end > this.stage_limit {
+            return None;
+        }
+        let room = this.stage.get_mut(start..start + Encoder::BORROW_FROM + 16)?;
+        *room.first_chunk_mut()? = this.stamp.word(len as u16);
+        this.staged = end;
         Some(&mut room[width..][..len])
     }
 
@@ -311,6 +319,11 @@ impl Conn<'_, '_> {
         Ok(())
     }
 }
+
+/// Lays a branch out away from the one that should need no jump.
+#[cold]
+#[inline]
+fn out_of_line() {}
 
 #[inline(always)]
 fn total_len(parts: &[&[u8]]) -> usize {

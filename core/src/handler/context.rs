@@ -5,7 +5,7 @@ use core::fmt;
 use super::ConnId;
 use crate::engine::{Broadcast, Core, Mail, Replies};
 use crate::features::{Absent, Checked, FAST_PATHS, IfThreads, Part};
-use crate::framing::{Field, Framing, Shortcut};
+use crate::framing::{Framing, Shortcut, Stamp};
 use crate::{Error, Instant};
 
 /// The server, as a hook sees it. Every call covers all I/O threads.
@@ -25,9 +25,8 @@ pub struct Context<'a, 'm> {
     pub(crate) framing: &'m dyn Framing,
     /// The framing's, once a frame hook has been admitted.
     pub(super) shortcut: Shortcut,
-    /// A payload shorter than `prefixed_below` is framed by putting `prefix` in front of it.
-    pub(super) prefix: Field,
-    pub(super) prefixed_below: usize,
+    /// Stamps nothing unless the shortcut is a prefix.
+    pub(super) stamp: Stamp,
     /// The framing has changed, and the decoder does not know yet.
     pub(crate) reframed: bool,
     pub(super) max_frame: usize,
@@ -191,8 +190,7 @@ impl<'a, 'm> Context<'a, 'm> {
             side,
             id,
             framing,
-            prefix: const { Field::new(1, false) },
-            prefixed_below: 0,
+            stamp: Stamp::default(),
             shortcut: Shortcut::None,
             reframed: false,
             max_frame: scratch.draft.len(),

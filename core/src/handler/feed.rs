@@ -5,7 +5,7 @@ use core::ops::Range;
 use super::{Conn, Handler, Side};
 use crate::CloseReason;
 use crate::features::{FAST_PATHS, IfThreads, Part};
-use crate::framing::{DecodeState, Decoded, Encoder, Shortcut};
+use crate::framing::{DecodeState, Decoded, Encoder, Shortcut, Stamp, cut_line, cut_prefixed};
 
 /// Staged replies are queued at this size, while they are still in the first-level cache.
 const STAGE_BATCH: usize = 16 * 1024;
@@ -121,26 +121,33 @@ pub(crate) fn feed<M, H: Handler<M>>(
 
         // The commonest formats, with nothing else in the loop. Whatever is special ends it, and
         // is dealt with below.
-        if FAST_PATHS && conn.shortcut != Shortcut::None && decoder.is_at_start() {
-            let (shortcut, start) = (conn.shortcut, rest.len());
-            while let Some((payload, size)) = shortcut.cut(rest, max_frame)
-                && let Some(frame) = rest.get(payload)
-                && stays(session, frame, frames)
-            {
-                frames += 1;
-                if let Err(error) = handler.frame(conn, session, frame) {
-                    break 'feed Stop::Failed(CloseReason::Failed(error));
+        macro_rules! run_while {
+            ($cut:expr) => {{
+                let start = rest.len();
+                while let Some((frame, size)) = $cut
+                    && stays(session, frame, frames)
+                {
+                    frames += 1;
+                    if let Err(error) = handler.frame(conn, session, frame) {
+                        break 'feed Stop::Failed(CloseReason::Failed(error));
+                    }
+                    rest = &mut rest[size..];
+                    if should_yield() {
+                        break 'feed Stop::Blocked;
+                    } else if conn.staged >= conn.frames_limit {
+                        break;
+                    }
                 }
-                rest = &mut rest[size..];
-                if should_yield() {
-                    break 'feed Stop::Blocked;
-                } else if conn.staged >= conn.frames_limit {
-                    break;
+                if rest.len() < start {
+                    continue;
                 }
-            }
-            if rest.len() < start {
-                continue;
-            }
+            }};
+        }
+        match conn.shortcut {
+            _ if !FAST_PATHS || !decoder.is_at_start() => {}
+            Shortcut::Prefix(field) => run_while!(cut_prefixed(field, rest, max_frame as u32)),
+            Shortcut::Lines(_) => run_while!(cut_line(rest, max_frame)),
+            Shortcut::None => {}
         }
 
         // A worker decodes a copy, so the engine must find the state as it was before a frame
@@ -213,8 +220,7 @@ fn admit_frames(conn: &mut Conn<'_, '_>, decoder: &mut Decoder) -> bool {
         this.shortcut = this.framing.shortcut();
     }
     if let Shortcut::Prefix(prefix) = this.shortcut {
-        let longest = this.max_frame.min(Encoder::BORROW_FROM - 1) as u64;
-        (this.prefix, this.prefixed_below) = (prefix, longest.min(prefix.max()) as usize + 1);
+        this.stamp = Stamp::new(prefix, this.max_frame.min(Encoder::BORROW_FROM - 1));
     }
     this.frames_limit = frames.min(STAGE_BATCH);
     this.open_stage();

@@ -33,6 +33,21 @@ impl Handler for Program {
 
     #[inline(always)]
     fn frame(&self, conn: &mut Conn, request: &mut Request, frame: &[u8]) -> Result<(), Error> {
+        // An echo's frames take a few nanoseconds, so a table of jumps would show.
+        if let Self::Echo = self { conn.send(frame) } else { self.any_frame(conn, request, frame) }
+    }
+
+    fn error(&self, conn: &mut Conn, _: &mut Request, _: CloseReason) {
+        // A clean end would look like the end of the stream.
+        if let Self::Proxy { .. } = self {
+            conn.abort();
+        }
+    }
+}
+
+impl Program {
+    #[inline(never)]
+    fn any_frame(&self, conn: &mut Conn, request: &mut Request, frame: &[u8]) -> Result<(), Error> {
         match self {
             Self::Echo => conn.send(frame),
             Self::Broadcast => conn.broadcast(EVERYONE, frame),
@@ -41,13 +56,6 @@ impl Handler for Program {
                 conn.send_to(partner, frame)
             }
             Self::Metrics(watched) => metrics::on_line(watched, conn, request, frame),
-        }
-    }
-
-    fn error(&self, conn: &mut Conn, _: &mut Request, _: CloseReason) {
-        // A clean end would look like the end of the stream.
-        if let Self::Proxy { .. } = self {
-            conn.abort();
         }
     }
 }
