@@ -112,7 +112,7 @@ impl<'m> Core<'m> {
         let filled = block.as_ref().is_some_and(|block| block.len() == count);
         slot.inflow.set(if filled { Inflow::Streaming } else { Inflow::Ordinary });
         slot.received = (usize::from(slot.received) + count).min(PROGRESS) as u16;
-        self.counters.update(|counters| counters.bytes_in += count as u64);
+        self.counters.update(|counters| counters.received_bytes += count as u64);
 
         match block.map(|block| self.buffers.restore(block, if wanted { count } else { 0 })) {
             Some(buffer) if landing != Landing::Ring && wanted => {

@@ -242,9 +242,9 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     }
 
     /// A snapshot of the counters and pools.
+    #[inline]
     pub fn stats(&self) -> Stats {
-        let messages = self.letters.present().map(Letters::usage).unwrap_or_default();
-        Stats { messages, ..self.core.stats() }
+        self.core.stats(self.letters.present().map(Letters::usage).unwrap_or_default())
     }
 
     /// The next job for a worker. Call it after [`poll_op`](Self::poll_op), until it returns

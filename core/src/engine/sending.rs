@@ -211,7 +211,7 @@ impl Core<'_> {
         self.output.consume(&mut slot.queue, count, &mut self.buffers);
         slot.written = slot.written.wrapping_add(count as u32);
         slot.unreported = slot.unreported.saturating_add(count as u32);
-        self.counters.update(|counters| counters.bytes_out += count as u64);
+        self.counters.update(|counters| counters.sent_bytes += count as u64);
         self.schedule.retry_mail();
         let partner = slot.partner;
         if *slot.behind {

@@ -19,9 +19,9 @@ pub struct Counters {
     /// Frames handled.
     pub frames: u64,
     /// Bytes received.
-    pub bytes_in: u64,
+    pub received_bytes: u64,
     /// Bytes written.
-    pub bytes_out: u64,
+    pub sent_bytes: u64,
     /// Times that the handler paused a connection.
     pub pauses: u64,
     /// Times that a connection had to queue for memory.
@@ -52,7 +52,8 @@ pub struct Stats {
 }
 
 impl Core<'_> {
-    pub fn stats(&self) -> Stats {
+    #[inline]
+    pub fn stats(&self, messages: Usage) -> Stats {
         let (output_blocks, segments) = self.output.usage();
         Stats {
             counters: self.counters.present().copied().unwrap_or_default(),
@@ -65,7 +66,7 @@ impl Core<'_> {
             memberships: self.groups.present().map(Groups::usage).unwrap_or_default(),
             jobs: self.buffers.usage(JOB),
             waiting_for_job: self.schedule.waiting_for_job,
-            messages: Usage::default(),
+            messages,
         }
     }
 

@@ -92,9 +92,14 @@ pub(crate) trait Driver<'m> {
         port.complete(Done::Close(conn));
     }
 
+    /// Makes a [`wait`](Self::wait) return after `delay`, be it the next one or a later one, in place
+    /// of any earlier alarm. Says whether it could.
+    fn set_alarm(&mut self, _delay: Duration) -> bool {
+        false
+    }
+
     /// Hands what was started to the kernel, and sleeps until there is something to reap, a
-    /// [`Waker`] rings, a signal arrives or `timeout` passes. It may return earlier, and it
-    /// completes nothing.
+    /// [`Waker`] rings, a signal arrives or `timeout` passes. It completes nothing.
     fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()>;
 
     /// Completes what has finished: a bounded amount for each connection.

@@ -232,11 +232,15 @@ impl<'m> Driver<'m> for Poll<'m> {
         self.allowances.give_back(&mut stream.allowance);
     }
 
+    #[cfg(target_os = "linux")]
+    fn set_alarm(&mut self, delay: Duration) -> bool {
+        self.reactor.alarm.set(delay)
+    }
+
     fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {
         let idle = self.unread.is_empty() && self.connects.is_empty();
         let timeout = if idle { timeout } else { Some(Duration::ZERO) };
-        #[cfg(target_os = "linux")]
-        let timeout = self.reactor.alarm.take_over(timeout);
+
         match self.reactor.poll.poll(&mut self.events, timeout) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {
                 self.events.clear();

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use millpond_core::engine::{Job, Stats};
+use millpond_core::engine::Job;
 use millpond_core::io::{Done, Op, Port};
 use millpond_core::{Engine, Handler, Instant, Opened, Origin};
 use socket2::Socket;
@@ -44,6 +44,8 @@ pub(super) struct EventLoop<'t, 'm, D, H: Handler<M>, M> {
     clients: Vec<Client>,
     jobs: Vec<Job<'m, H::Session>>,
     stage: Stage,
+    /// When the driver's alarm goes off, or last did.
+    alarm: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,6 +80,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             clients: Vec::with_capacity(capacity.connections),
             jobs: Vec::with_capacity(capacity.jobs),
             stage: Stage::Serving,
+            alarm: Instant::ZERO,
             team,
             lane,
             driver,
@@ -97,11 +100,14 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
                 workshop.dispatch(&mut self.engine, &mut self.jobs);
             }
             self.mailbox.forward(&mut self.engine);
-            let stats = self.engine.stats();
-            self.mailbox.account(stats.messages.used);
-            *lock(&lane.stats) = stats;
-            if matches!(self.stage, Stage::Settling { .. }) {
-                self.settle(&stats);
+            let (messages, jobs) = {
+                let mut stats = lock(&lane.stats);
+                *stats = self.engine.stats();
+                (stats.messages.used, stats.jobs.used)
+            };
+            self.mailbox.account(messages);
+            if matches!(self.stage, Stage::Settling { .. }) && jobs == 0 {
+                self.settle();
             }
             if self.stage == Stage::Closing
                 && self.engine.is_empty()
@@ -109,7 +115,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             {
                 return Ok(());
             }
-            let timeout = self.next_deadline().map(|deadline| deadline - self.now());
+            let timeout = self.next_deadline().and_then(|deadline| self.timeout(now, deadline));
             let timeout = if lane.bell.lie_down() { timeout } else { Some(Duration::ZERO) };
             self.driver.wait(timeout, &mut self.engine)?;
         }
@@ -154,11 +160,9 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         }
     }
 
-    fn settle(&self, stats: &Stats) {
+    fn settle(&self) {
         let shared = self.team.shared;
-        if stats.jobs.used == 0
-            && self.engine.outbox().is_empty()
-            && !shared.inboxes[self.lane].settled.swap(true, SeqCst)
+        if self.engine.outbox().is_empty() && !shared.inboxes[self.lane].settled.swap(true, SeqCst)
         {
             shared.directory.ring_all();
         }
@@ -233,6 +237,23 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             Stage::Serving | Stage::Closing => None,
         };
         [self.engine.next_deadline(), self.acceptor.retry_at, grace].into_iter().flatten().min()
+    }
+
+    /// What the wait needs in order to end by `deadline`. A timeout starts and cancels a kernel
+    /// timer in each sleep, which is a tenth of a short turn. So the alarm is used if there is one.
+    /// Deadlines mostly move later, and it is left to go off early then, for one idle turn.
+    fn timeout(&mut self, turn_start: Instant, deadline: Instant) -> Option<Duration> {
+        if deadline <= turn_start {
+            return Some(Duration::ZERO);
+        }
+        if self.alarm <= turn_start || deadline < self.alarm {
+            let delay = deadline - self.now();
+            if !self.driver.set_alarm(delay) {
+                return Some(delay);
+            }
+            self.alarm = deadline;
+        }
+        None
     }
 
     fn now(&self) -> Instant {

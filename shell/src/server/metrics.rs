@@ -82,8 +82,8 @@ impl Metrics {
             let (stats, capacity) = (*lock(&lane.stats), &plan.capacity);
             all.opened += stats.counters.opened;
             all.frames += stats.counters.frames;
-            all.received_bytes += stats.counters.bytes_in;
-            all.sent_bytes += stats.counters.bytes_out;
+            all.received_bytes += stats.counters.received_bytes;
+            all.sent_bytes += stats.counters.sent_bytes;
             all.pauses += stats.counters.pauses;
             all.memory_waits += stats.counters.memory_waits;
             all.closed

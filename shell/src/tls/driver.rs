@@ -188,6 +188,10 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.settle(port);
     }
 
+    fn set_alarm(&mut self, delay: Duration) -> bool {
+        self.inner.set_alarm(delay)
+    }
+
     fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()> {
         let ours = [
             self.deadlines.first().map(|&(deadline, _)| deadline - self.now()),

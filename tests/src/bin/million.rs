@@ -69,7 +69,7 @@ fn measure(connections: usize) -> std::io::Result<[f64; 3]> {
     let ordered = echo(&mut engine, &mut receives, &clients);
     fastrand::shuffle(&mut clients);
     let random = echo(&mut engine, &mut receives, &clients);
-    assert_eq!(engine.stats().counters.bytes_out as usize, 2 * EVENTS * FRAME.len());
+    assert_eq!(engine.stats().counters.sent_bytes as usize, 2 * EVENTS * FRAME.len());
 
     let (start, mut now) = (std::time::Instant::now(), Instant::ZERO);
     while handler.fired.get() < EVENTS {

@@ -55,6 +55,8 @@ pub(super) struct Uring<'m> {
     direct_sends: usize,
     /// Whether the ring polls the doorbell, and the alarm.
     bells_armed: [bool; 2],
+    /// The alarm was reaped. If a full queue let it in early, this turn began before it was due.
+    alarmed: bool,
     /// Requests that still have to be cancelled, because the queue was full.
     cancels: Vec<u64>,
 }
@@ -150,6 +152,7 @@ impl<'m> Uring<'m> {
             connects: Vec::with_capacity(capacity.connections),
             direct_sends: 0,
             bells_armed: [false; 2],
+            alarmed: false,
             cancels: Vec::with_capacity(4 * capacity.connections + capacity.receive.count + 64),
         })
     }
@@ -245,7 +248,10 @@ impl<'m> Uring<'m> {
                 self.connects.push((conn, ended.unwrap_or(Err(ErrorKind::Interrupted.into()))));
             }
             Kind::Listener => self.listeners[key.slot()].complete(code, flags),
-            Kind::Bell => self.bells_armed[key.slot()] = cqueue::more(flags),
+            Kind::Bell => {
+                self.bells_armed[key.slot()] = cqueue::more(flags);
+                self.alarmed |= key.slot() == 1;
+            }
             // A receive that is between two waits cannot be found, and may go on to wait again.
             Kind::Cancel if code < 0 => {
                 let stream = self.streams.get(key.slot()).filter(|stream| stream.cancelled);
@@ -405,6 +411,10 @@ impl<'m> Driver<'m> for Uring<'m> {
         }
     }
 
+    fn set_alarm(&mut self, delay: Duration) -> bool {
+        self.reactor.alarm.set(delay)
+    }
+
     fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()> {
         self.provided.refill(&mut self.reactor.buffers, port);
         self.stand_down();
@@ -414,12 +424,12 @@ impl<'m> Driver<'m> for Uring<'m> {
             self.bells_armed[number] = self.bells_armed[number]
                 || self.poll(Fd(bell), libc::POLLIN, true, Kind::Bell.numbered(number)).is_ok();
         }
-        let idle = self.bells_armed == [true; 2]
+        let idle = !std::mem::take(&mut self.alarmed)
+            && self.bells_armed == [true; 2]
             && self.cancels.is_empty()
             && self.connects.is_empty()
             && !self.receives.are_starved();
-        let timeout = if idle { timeout } else { Some(Duration::ZERO) };
-        self.reactor.queue.wait(self.reactor.alarm.take_over(timeout))
+        self.reactor.queue.wait(if idle { timeout } else { Some(Duration::ZERO) })
     }
 
     fn reap(&mut self, port: &mut impl Port<'m>) {
