@@ -96,7 +96,7 @@ impl Conn<'_, '_> {
     }
 
     /// Queues bytes as they are, with no framing around them.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline(always))]
     pub fn send_raw(&mut self, bytes: &[u8]) -> Result<(), Error> {
         match self.stage_raw(bytes.len()) {
             Some(room) => room.copy_from_slice(bytes),

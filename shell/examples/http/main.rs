@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use millpond::{Builder, CloseReason, Conn, Error, Handler, Server};
 
-use crate::request::{Head, MAX_BODY, Requests};
+use crate::request::{Head, MAX_BODY, Method, Requests};
 use crate::response::{Persistence, Style};
 
 /// A download keeps about this much queued.
@@ -67,16 +67,25 @@ impl Handler for Site {
     type Session = Session;
 
     fn frame(&self, conn: &mut Conn, session: &mut Session, frame: &[u8]) -> Result<(), Error> {
-        if let Session::AwaitingBody(route, style) = std::mem::take(session) {
-            return respond(conn, session, route, style, frame);
-        }
-        let head = Head::from_frame(frame);
-        let style = Style { persistence: head.persistence, head_only: head.method == b"HEAD" };
-        if !head.has_body {
-            return respond(conn, session, route(&head), style, &[]);
-        }
-        *session = Session::AwaitingBody(route(&head), style);
-        if head.expects_continue { conn.send(b"HTTP/1.1 100 Continue\r\n\r\n") } else { Ok(()) }
+        let (route, style, body) = if let Session::AwaitingBody(route, style) = *session {
+            *session = Session::AwaitingHead;
+            (route, style, frame)
+        } else {
+            let head = Head::from_frame(frame);
+            let style =
+                Style { persistence: head.persistence, head_only: head.method == Method::Head };
+            let route = route(&head);
+            if head.has_body {
+                *session = Session::AwaitingBody(route, style);
+                return if head.expects_continue {
+                    conn.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+                } else {
+                    Ok(())
+                };
+            }
+            (route, style, &[][..])
+        };
+        respond(conn, session, route, style, body)
     }
 
     fn sent(&self, conn: &mut Conn, session: &mut Session, _: usize) -> Result<(), Error> {
@@ -94,12 +103,12 @@ impl Handler for Site {
 
 fn route(head: &Head) -> Route {
     let reading = |route| match head.method {
-        b"GET" | b"HEAD" => route,
+        Method::Get | Method::Head => route,
         _ => Route::WrongMethod("Allow: GET, HEAD\r\n"),
     };
     match head.path() {
         b"/" => reading(Route::Hello),
-        b"/echo" if head.method == b"POST" => Route::Echo,
+        b"/echo" if head.method == Method::Post => Route::Echo,
         b"/echo" => Route::WrongMethod("Allow: POST\r\n"),
         path => match path.strip_prefix(b"/bytes/").and_then(request::number) {
             Some(length) => reading(Route::Bytes(length)),

@@ -25,11 +25,19 @@ pub struct Requests;
 
 /// What the handler learns of a request before its body.
 pub struct Head<'a> {
-    pub method: &'a [u8],
+    pub method: Method,
     target: &'a [u8],
     pub persistence: Persistence,
     pub has_body: bool,
     pub expects_continue: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Method {
+    Get,
+    Head,
+    Post,
+    Other,
 }
 
 /// What the headers say.
@@ -40,14 +48,14 @@ struct Facts {
 }
 
 impl<'a> Head<'a> {
-    /// Reads a frame that [`Requests`] made: the method, a space, the target and three facts.
+    /// Reads a frame that [`Requests`] made: the target and four facts.
+    #[inline]
     pub fn from_frame(frame: &'a [u8]) -> Self {
-        let (line, &[persistence, has_body, expects_continue]) =
+        let (target, &[method, persistence, has_body, expects_continue]) =
             frame.split_last_chunk().expect("a head ends with its facts");
-        let space = line.iter().position(|&byte| byte == b' ').expect("a head has a method");
         Self {
-            method: &line[..space],
-            target: &line[space + 1..],
+            method: Method::ALL[usize::from(method)],
+            target,
             persistence: Persistence::ALL[usize::from(persistence)],
             has_body: has_body != 0,
             expects_continue: expects_continue != 0,
@@ -55,11 +63,25 @@ impl<'a> Head<'a> {
     }
 
     /// The target without its query, and without the scheme and host that a proxy may send.
+    #[inline]
     pub fn path(&self) -> &'a [u8] {
         let path = self.target.split(|&byte| byte == b'?').next().unwrap_or_default();
         match path.strip_prefix(b"http://") {
             Some(rest) => memchr::memchr(b'/', rest).map_or(b"/", |slash| &rest[slash..]),
             None => path,
+        }
+    }
+}
+
+impl Method {
+    const ALL: [Self; 4] = [Self::Get, Self::Head, Self::Post, Self::Other];
+
+    fn named(name: &str) -> Self {
+        match name {
+            "GET" => Self::Get,
+            "HEAD" => Self::Head,
+            "POST" => Self::Post,
+            _ => Self::Other,
         }
     }
 }
@@ -124,12 +146,19 @@ fn decode_head(state: &mut DecodeState, input: &mut [u8]) -> Result<Decoded, Fra
     }
 
     let Facts { persistence, body_len, expects_continue } = read_headers(&request)?;
-    let facts = [persistence as u8, u8::from(body_len > 0), u8::from(expects_continue)];
-    let target_end = request.method.map_or(0, str::len) + 1 + request.path.map_or(0, str::len);
+    let method = request.method.unwrap_or_default();
+    let facts = [
+        Method::named(method) as u8,
+        persistence as u8,
+        u8::from(body_len > 0),
+        u8::from(expects_continue),
+    ];
+    let target_start = method.len() + 1;
+    let target_end = target_start + request.path.map_or(0, str::len);
     let end = target_end + facts.len();
     input[target_end..end].copy_from_slice(&facts);
     state.words[0] = body_len as u32;
-    Ok(Decoded::Frame { payload: 0..end, size })
+    Ok(Decoded::Frame { payload: target_start..end, size })
 }
 
 /// A line ends only before a header's name, and twice at the end of the head.

@@ -55,11 +55,6 @@ impl Style {
         headers: &'static str,
         length: u64,
     ) -> Result<(), Error> {
-        let end: &[u8] = match self.persistence {
-            Persistence::Close => b"\r\nConnection: close\r\n\r\n",
-            Persistence::Implied => b"\r\n\r\n",
-            Persistence::KeepAlive => b"\r\nConnection: keep-alive\r\n\r\n",
-        };
         let date = date(conn.now());
         conn.send_raw_parts(&[
             b"HTTP/1.1 ",
@@ -69,8 +64,12 @@ impl Style {
             headers.as_bytes(),
             b"Content-Length: ",
             itoa::Buffer::new().format(length).as_bytes(),
-            end,
-        ])
+        ])?;
+        match self.persistence {
+            Persistence::Close => conn.send_raw(b"\r\nConnection: close\r\n\r\n"),
+            Persistence::Implied => conn.send_raw(b"\r\n\r\n"),
+            Persistence::KeepAlive => conn.send_raw(b"\r\nConnection: keep-alive\r\n\r\n"),
+        }
     }
 
     pub fn finish(self, conn: &mut Conn) {
