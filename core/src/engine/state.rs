@@ -100,7 +100,7 @@ impl<'m> Core<'m> {
 
     #[inline]
     pub fn id(&self, at: usize) -> ConnId {
-        ConnId::new(self.number(), at, self.slots.current_id(at).generation)
+        ConnId::new(self.number(), at, self.slots.generation(at))
     }
 
     /// The slot of a connection of this engine, unless the id is stale.

@@ -61,7 +61,7 @@ impl ConnId {
 
     #[inline]
     pub(crate) const fn pool_id(self) -> Id {
-        Id { index: self.slot() as u32, generation: self.generation() }
+        Id::new(self.slot(), self.generation())
     }
 }
 

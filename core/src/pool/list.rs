@@ -29,6 +29,11 @@ impl Ref {
     }
 
     #[inline]
+    pub const fn from_index_or_max(index: usize) -> Self {
+        Self((index as u32).wrapping_add(1))
+    }
+
+    #[inline]
     pub const fn is_none(self) -> bool {
         self.0 == 0
     }

@@ -21,9 +21,9 @@ use super::{FreeList, Ref, Reset, Usage};
 #[derive(Debug)]
 pub struct Pool<S> {
     entries: S,
-    /// The object that was put back last, if none was taken since. It is kept off the free list,
-    /// whose links make each get wait for the stores of the put before it.
-    newest: Ref,
+    /// The next id of the object that was put back last, if none was taken since. It is kept off
+    /// the free list, whose links make each get wait for the stores of the put before it.
+    newest: Id,
     free: FreeList,
 }
 
@@ -35,11 +35,12 @@ pub struct Pool<S> {
 /// let buffers: Vec<_> = (0..4).map(|_| Entry::new(String::with_capacity(100))).collect();
 /// assert!(Pool::new(buffers).get().unwrap().1.capacity() >= 100);
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Entry<T> {
     object: T,
-    generation: u32,
-    next: Ref,
+    /// The id of an object that is in use or the newest. For any other, this has its next
+    /// generation, but in place of its index that of the next free object, or of none.
+    tag: Id,
 }
 
 /// Names an object from one [`Pool::get`] to the matching [`Pool::put`], and nothing after it.
@@ -55,36 +56,32 @@ pub struct Entry<T> {
 /// let (second, _) = pool.get().unwrap();
 /// assert!(first.index() == second.index() && first != second);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Id {
-    pub(crate) index: u32,
-    pub(crate) generation: u32,
-}
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Id(u64);
 
 /// The object was already put back. [`Pool`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stale;
 
-/// Marks an entry that is in use. No storage is long enough to have this index.
-const IN_USE: Ref = Ref::to(u32::MAX as usize - 1);
-
 impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     /// A pool of all the objects in `entries`, which no other pool has left in use.
     pub const fn new(entries: S) -> Self {
-        Self { entries, newest: Ref::NONE, free: FreeList::new() }
+        Self { entries, newest: Id::NONE, free: FreeList::new() }
     }
 
     /// Takes the object that was put back last, or else one that was never used.
     #[inline]
     pub fn get(&mut self) -> Option<(Id, &mut T)> {
         let entries = &mut *self.entries;
-        let mut index = core::mem::take(&mut self.newest).index_or_max();
-        if index >= entries.len() {
-            index = self.free.take(entries.len(), |index| entries[index].next)?;
+        let mut id = core::mem::replace(&mut self.newest, Id::NONE);
+        if id.index() >= entries.len() {
+            let index = self
+                .free
+                .take(entries.len(), |index| Ref::from_index_or_max(entries[index].tag.index()))?;
+            id = entries[index].tag.with_index(index);
+            entries[index].tag = id;
         }
-        let entry = &mut entries[index];
-        entry.next = IN_USE;
-        Some((Id { index: index as u32, generation: entry.generation }, &mut entry.object))
+        Some((id, &mut entries[id.index()].object))
     }
 
     /// Resets an object and puts it back, which makes its id stale. If the reset panics, the
@@ -94,12 +91,16 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     where
         T: Reset,
     {
-        let entry = self.entries.get_mut(id.index()).filter(|entry| entry.is(id)).ok_or(Stale)?;
+        let (entries, older) = (&mut *self.entries, self.newest);
+        let entry = entries
+            .get_mut(id.index())
+            .filter(|entry| entry.tag == id && older != id)
+            .ok_or(Stale)?;
         entry.object.reset();
-        entry.generation = entry.generation.wrapping_add(1);
-        entry.next = Ref::NONE;
-        if let Some(older) = core::mem::replace(&mut self.newest, Ref::to(id.index())).get() {
-            self.entries[older].next = self.free.put(older);
+        entry.tag = id.next_generation();
+        self.newest = entry.tag;
+        if let Some(entry) = entries.get_mut(older.index()) {
+            entry.tag = older.with_index(self.free.put(older.index()).index_or_max());
         }
         Ok(())
     }
@@ -107,13 +108,19 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     /// The object, unless the id is stale.
     #[inline]
     pub fn lookup(&self, id: Id) -> Option<&T> {
-        self.entries.get(id.index()).filter(|entry| entry.is(id)).map(|entry| &entry.object)
+        self.entries
+            .get(id.index())
+            .filter(|entry| entry.tag == id && self.newest != id)
+            .map(|entry| &entry.object)
     }
 
     /// The object, unless the id is stale.
     #[inline]
     pub fn lookup_mut(&mut self, id: Id) -> Option<&mut T> {
-        self.entries.get_mut(id.index()).filter(|entry| entry.is(id)).map(|entry| &mut entry.object)
+        self.entries
+            .get_mut(id.index())
+            .filter(|entry| entry.tag == id && self.newest != id)
+            .map(|entry| &mut entry.object)
     }
 
     /// The objects in use.
@@ -129,29 +136,28 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     where
         T: 'a,
     {
-        let peak = self.usage().peak;
-        let entries =
-            (0..).zip(&mut self.entries[..peak]).filter(|(_, entry)| entry.next == IN_USE);
+        let (peak, newest) = (self.usage().peak, self.newest);
+        let entries = self.entries[..peak].iter_mut().enumerate();
         entries
-            .map(|(index, entry)| (Id { index, generation: entry.generation }, &mut entry.object))
+            .filter_map(move |(index, entry)| Some((entry.id(index, newest)?, &mut entry.object)))
     }
 
     /// How much of the pool is in use.
     #[inline]
     pub fn usage(&self) -> Usage {
         let usage = self.free.usage(self.entries.len());
-        Usage { used: usage.used - usize::from(!self.newest.is_none()), ..usage }
+        Usage { used: usage.used - usize::from(self.newest != Id::NONE), ..usage }
     }
 
     /// The id of the object at `index`, if it is in use.
     #[inline]
     pub(crate) fn id_at(&self, index: usize) -> Option<Id> {
-        (self.entries[index].next == IN_USE).then(|| self.current_id(index))
+        self.entries[index].id(index, self.newest)
     }
 
     #[inline]
-    pub(crate) fn current_id(&self, index: usize) -> Id {
-        Id { index: index as u32, generation: self.entries[index].generation }
+    pub(crate) fn generation(&self, index: usize) -> u32 {
+        self.entries[index].tag.generation()
     }
 }
 
@@ -182,20 +188,56 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> IndexMut<usize> for Pool<S> {
 impl<T> Entry<T> {
     /// A free entry that holds `object`.
     pub const fn new(object: T) -> Self {
-        Self { object, generation: 0, next: Ref::NONE }
+        Self { object, tag: Id::NONE }
     }
 
+    /// Its id, if it is in use.
     #[inline]
-    fn is(&self, id: Id) -> bool {
-        self.generation == id.generation && self.next == IN_USE
+    fn id(&self, index: usize, newest: Id) -> Option<Id> {
+        Some(self.tag).filter(|&id| id.index() == index && id != newest)
+    }
+}
+
+impl<T: Default> Default for Entry<T> {
+    fn default() -> Self {
+        Self::new(T::default())
     }
 }
 
 impl Id {
+    /// No storage is long enough to have this index.
+    const NONE: Self = Self::new(u32::MAX as usize, 0);
+
     /// The object's position in the storage, for tables kept beside the pool.
     #[inline]
     pub const fn index(self) -> usize {
-        self.index as usize
+        self.0 as u32 as usize
+    }
+
+    #[inline]
+    pub(crate) const fn new(index: usize, generation: u32) -> Self {
+        Self((generation as u64) << 32 | index as u32 as u64)
+    }
+
+    #[inline]
+    const fn generation(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline]
+    const fn with_index(self, index: usize) -> Self {
+        Self::new(index, self.generation())
+    }
+
+    #[inline]
+    const fn next_generation(self) -> Self {
+        Self(self.0.wrapping_add(1 << 32))
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Id({}.{})", self.index(), self.generation())
     }
 }
 
