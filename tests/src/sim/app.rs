@@ -85,6 +85,10 @@ impl Handler<u32> for App {
                     "a frame hook could not broadcast"
                 );
             }
+            (_, Role::Private) if then.is_none() && hook.model.choices.one_in(3) => {
+                assert_eq!(hook.conn.send(frame), Ok(()), "a frame hook had no room for an echo");
+                hook.model.peers[*index].expect(frame, false);
+            }
             _ if then.is_none() && hook.model.choices.one_in(4) => hook.reply_in_pieces(),
             _ => assert_eq!(hook.reply(then), Ok(()), "a frame hook had no room for its reply"),
         }

@@ -135,7 +135,7 @@ pub fn text(start: usize, len: usize) -> &'static [u8] {
 
 fn draw_capacity(choices: &mut Choices, engines: usize) -> Capacity {
     let connections = choices.pick(&[1, 2, 3, 4, 6, 8]);
-    let max_frame = choices.pick(&[8, 30, 30, 100, 100, 300, 300, 5000]);
+    let max_frame = choices.pick(&[8, 30, 30, 100, 100, 300, 300, 5000, 5000]);
     let max_wire = max_frame + OVERHEAD;
     let mut capacity = Capacity::minimal(connections, max_frame, max_wire);
     if choices.one_in(12) {
@@ -149,7 +149,7 @@ fn draw_capacity(choices: &mut Choices, engines: usize) -> Capacity {
             let size = choices.size(capacity.rings[class].size + 1, max_wire);
             class += 1;
             let size = if class == 3 { max_wire } else { size };
-            capacity.rings[class] = Blocks { size, count: choices.pick(&[1, 1, 2]) };
+            capacity.rings[class] = Blocks { size, count: choices.pick(&[1, 1, 2, 4]) };
         }
         let size = max_wire.next_power_of_two() >> choices.below(5);
         let least = max_wire.div_ceil(size) + 1;

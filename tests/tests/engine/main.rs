@@ -1,6 +1,7 @@
 //! The engine's exact behaviour, under virtual time.
 
 mod deadlines;
+mod forwarding;
 mod groups;
 mod memory;
 mod races;

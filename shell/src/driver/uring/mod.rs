@@ -87,18 +87,20 @@ enum Kind {
     Send,
     Connect,
     Writable,
+    Hangup,
     Listener,
     Bell,
     Cancel,
 }
 
 impl Kind {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Recv,
         Self::Standing,
         Self::Send,
         Self::Connect,
         Self::Writable,
+        Self::Hangup,
         Self::Listener,
         Self::Bell,
         Self::Cancel,
@@ -114,6 +116,7 @@ impl Kind {
         self.key(ConnId::new(0, number, 0))
     }
 
+    /// Only the first eight have one.
     #[inline]
     fn bit(self) -> u8 {
         1 << self as u8
@@ -153,7 +156,7 @@ impl<'m> Uring<'m> {
             direct_sends: 0,
             bells_armed: [false; 2],
             alarmed: false,
-            cancels: Vec::with_capacity(4 * capacity.connections + capacity.receive.count + 64),
+            cancels: Vec::with_capacity(6 * capacity.connections + capacity.receive.count + 64),
         })
     }
 
@@ -242,6 +245,7 @@ impl<'m> Uring<'m> {
                     self.send(conn, port);
                 }
             }
+            Kind::Hangup => self.on_hangup(key),
             Kind::Connect => {
                 let (conn, stream) = finished(&mut self.streams, key, kind);
                 let ended = stream.socket.as_ref().and_then(socket::connect_result);
@@ -254,9 +258,12 @@ impl<'m> Uring<'m> {
             }
             // A receive that is between two waits cannot be found, and may go on to wait again.
             Kind::Cancel if code < 0 => {
-                let stream = self.streams.get(key.slot()).filter(|stream| stream.cancelled);
-                if let Some(conn) = stream.map(|stream| stream.conn()) {
+                let Some(stream) = self.streams.get(key.slot()) else { return };
+                let conn = stream.conn();
+                if stream.cancelled {
                     self.cancel_requests(conn, &[Kind::Recv, Kind::Standing]);
+                } else if stream.receiver.single_shot {
+                    self.cancel_requests(conn, &[Kind::Standing]);
                 }
             }
             Kind::Cancel => {}
@@ -321,10 +328,11 @@ impl<'m> Driver<'m> for Uring<'m> {
         self.cancels.extend(self.listeners.iter_mut().filter_map(Listener::stop));
     }
 
-    fn attach(&mut self, conn: ConnId, socket: Socket, _: Source) {
+    fn attach(&mut self, conn: ConnId, socket: Socket, source: Source) {
         *self.streams.at(conn.slot()) = Stream {
             socket: Some(socket),
             conn: bytemuck::cast(conn.to_bits()),
+            receiver: Receiver::new(source.is_unix),
             ..Stream::default()
         };
     }
@@ -332,7 +340,7 @@ impl<'m> Driver<'m> for Uring<'m> {
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
         socket::start_connect(&socket, to)?;
         self.poll(Fd(socket.as_raw_fd()), libc::POLLOUT, false, Kind::Connect.key(conn))?;
-        self.attach(conn, socket, Source::default());
+        self.attach(conn, socket, Source { listener: 0, is_unix: to.is_unix() });
         self.streams.at(conn.slot()).outstanding = Kind::Connect.bit();
         Ok(())
     }
@@ -349,6 +357,7 @@ impl<'m> Driver<'m> for Uring<'m> {
     #[inline]
     fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
         let stream = self.streams.at(conn.slot());
+        stream.receiver.replied = true;
         if let Some(socket) = stream.socket.as_ref().filter(|_| self.direct_sends > 0) {
             self.direct_sends -= 1;
             let result = socket::attempt(|| socket::send(socket, port.output(conn)));
@@ -399,7 +408,7 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     fn close(&mut self, conn: ConnId, reset: bool) {
-        self.cancel_requests(conn, &[Kind::Standing, Kind::Writable]);
+        self.cancel_requests(conn, &[Kind::Standing, Kind::Writable, Kind::Hangup]);
         let stream = self.streams.at(conn.slot());
         stream.outstanding = 0;
         if std::mem::take(&mut stream.registered) {

@@ -5,6 +5,11 @@
 //! receive, which ends after a limited number of bytes and is cancelled as soon as the engine stops
 //! asking. What it brings meanwhile waits here. A connection that floods or is held up goes over to
 //! single-shot receives until it is steady again.
+//!
+//! A multishot receive that has read the last bytes waits for another wake-up, so it can miss a
+//! reset that came together with them. A send finds such a reset. A connection that sends nothing
+//! in reply gets a poll for it. On a Unix socket even an end of input can be missed, which a send
+//! does not find, so there no receive stands.
 
 use std::collections::VecDeque;
 
@@ -59,12 +64,22 @@ pub(super) struct Receiver {
     unsteady: u8,
     /// The engine's receives that were answered, as far as a byte counts.
     answers: u8,
+    /// No receive may stand again.
+    pub single_shot: bool,
+    /// A send was started after the standing receive last brought anything.
+    pub replied: bool,
 }
 
 struct Arrival<'m> {
     block: Option<Block<'m>>,
     result: Result<usize, IoError>,
     next: Option<Key>,
+}
+
+impl Receiver {
+    pub fn new(single_shot: bool) -> Self {
+        Self { single_shot, ..Self::default() }
+    }
 }
 
 impl Receives<'_> {
@@ -121,6 +136,7 @@ impl<'m> Uring<'m> {
         if !cqueue::more(flags) {
             stream.outstanding &= !kind.bit();
         }
+        receiver.replied = false;
         receiver.readable = cqueue::sock_nonempty(flags) || code == -libc::ENOBUFS;
         match -code {
             libc::ENOBUFS if receiver.wanted => self.receives.starved.push_back(conn),
@@ -174,15 +190,30 @@ impl<'m> Uring<'m> {
         }
     }
 
-    /// Cancels the standing receives that the engine has stopped asking of.
+    /// Cancels the standing receives that the engine has stopped asking of, and watches the others.
     #[inline]
     pub(super) fn stand_down(&mut self) {
         while let Some(conn) = self.receives.answered.pop() {
             let stream = self.streams.at(conn.slot());
-            if !stream.receiver.wanted && stream.conn() == conn {
-                stream.receiver.unsteady = STEADY_AFTER;
-                self.cancel_requests(conn, &[Kind::Standing]);
+            if stream.conn() != conn || stream.outstanding & Kind::Standing.bit() == 0 {
+                continue;
             }
+            if stream.receiver.wanted && (stream.receiver.replied || self.watch_for_hangup(conn)) {
+                continue;
+            }
+            self.streams.at(conn.slot()).receiver.unsteady = STEADY_AFTER;
+            self.cancel_requests(conn, &[Kind::Standing]);
+        }
+    }
+
+    /// A single-shot receive looks at the socket before it waits, and so finds what has happened.
+    pub(super) fn on_hangup(&mut self, key: ConnId) {
+        let stream = self.streams.at(key.slot());
+        let conn = stream.conn();
+        if conn.generation() == key.generation() {
+            stream.outstanding &= !Kind::Hangup.bit();
+            stream.receiver.single_shot = true;
+            self.cancel_requests(conn, &[Kind::Standing]);
         }
     }
 
@@ -197,6 +228,16 @@ impl<'m> Uring<'m> {
         while let Some(arrival) = self.take_early(conn) {
             arrival.block.into_iter().for_each(|block| port.put_block(block));
         }
+    }
+
+    /// Says whether a poll is outstanding that a reset or an end of input completes.
+    fn watch_for_hangup(&mut self, conn: ConnId) -> bool {
+        let stream = self.streams.at(conn.slot());
+        let (fd, bit) = (stream.fd(), Kind::Hangup.bit());
+        let watched = stream.outstanding & bit != 0
+            || self.poll(fd, libc::POLLRDHUP, false, Kind::Hangup.key(conn)).is_ok();
+        self.streams.at(conn.slot()).outstanding |= if watched { bit } else { 0 };
+        watched
     }
 
     /// Sees to it that the engine's receive is answered, now or by a request in the ring.
@@ -219,9 +260,12 @@ impl<'m> Uring<'m> {
 
     fn push_recv(&mut self, conn: ConnId, port: &mut impl Port<'m>) -> Result<(), IoError> {
         let (stream, receives) = (self.streams.at(conn.slot()), &mut self.receives);
-        let Receiver { lent, readable, unsteady, .. } = stream.receiver;
+        let Receiver { lent, readable, unsteady, single_shot, .. } = stream.receiver;
         let ((fd, flags), options) = (stream.target(conn), if readable { 0 } else { POLL_FIRST });
-        let stands = unsteady == 0 && receives.can_stand && receives.early.len() < MOST_EARLY;
+        let stands = unsteady == 0
+            && !single_shot
+            && receives.can_stand
+            && receives.early.len() < MOST_EARLY;
         let (kind, request) = match lent.map(|key| &mut receives.lent[key.get()]) {
             Some(block) => {
                 (Kind::Recv, opcode::Recv::new(fd, block.as_mut_ptr(), block.len() as u32).build())

@@ -1,6 +1,7 @@
 //! Everything above one connection's frames: workers, handles, timers, groups, outbound and tied
 //! connections, listeners and metrics.
 
+mod arrivals;
 #[cfg(target_os = "linux")]
 mod crowds;
 mod gate;

@@ -74,7 +74,7 @@ impl Proxy {
             thread::sleep(millis(50));
             let metrics = self.server.handle.metrics();
             std::mem::replace(&mut last, metrics.received_bytes) == metrics.received_bytes
-                && metrics.output.used >= directions * 128 * KIB
+                && metrics.received_bytes - metrics.sent_bytes >= (directions * 128 * KIB) as u64
         });
     }
 }
@@ -95,7 +95,8 @@ fn one_direction_flows_while_the_other_is_full(setup: Setup) {
         far.assert_reads(b"from a client that is not reading");
         near.assert_reads(&bytes);
     });
-    assert!(proxy.server.handle.metrics().output.peak < 4 * MIB);
+    let metrics = proxy.server.handle.metrics();
+    assert!(metrics.output.peak + metrics.rings.peak < 4 * MIB);
 }
 
 fn fill_and_drain(setup: Setup, builder: Builder) {

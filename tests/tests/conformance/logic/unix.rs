@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::{fs, io};
 
-use millpond::{Listener, Server};
+use millpond::{CloseReason, Listener, Server};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use super::gate::Gate;
@@ -18,6 +18,7 @@ every_driver! {
     unix_listener_that_is_already_open_keeps_its_file,
     stopping_server_leaves_its_successors_file_alone,
     bytes_behind_a_passed_descriptor_arrive,
+    end_of_input_that_comes_with_the_last_frame_is_noticed,
 }
 
 /// A path that nothing else uses. Its file is removed with it.
@@ -113,4 +114,13 @@ fn bytes_behind_a_passed_descriptor_arrive(setup: Setup) {
     client.set_read_timeout(Some(PATIENCE)).unwrap();
     client.read_exact(&mut reply).unwrap();
     assert_eq!(reply, frame);
+}
+
+fn end_of_input_that_comes_with_the_last_frame_is_noticed(setup: Setup) {
+    let path = SocketPath::new();
+    let server = path.bind(setup).unwrap();
+    let mut client = UnixStream::connect(&path.0).unwrap();
+    client.write_all(&framed(b"last")).unwrap();
+    client.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(setup.spawn(server, echo).closes(1), [CloseReason::Eof]);
 }
