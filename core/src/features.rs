@@ -22,6 +22,7 @@ pub const TIMERS: bool = cfg!(feature = "timers");
 
 pub type IfBufferPools<T> = Part<T, { BUFFER_POOLS as usize }>;
 pub type IfCounters<T> = Part<T, { COUNTERS as usize }>;
+pub type IfFastPaths<T> = Part<T, { FAST_PATHS as usize }>;
 pub type IfForwarding<T> = Part<T, { FORWARDING as usize }>;
 pub type IfGroups<T> = Part<T, { GROUPS as usize }>;
 pub type IfOutbound<T> = Part<T, { OUTBOUND as usize }>;

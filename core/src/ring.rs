@@ -99,7 +99,7 @@ impl<'m> Ring<'m> {
     }
 
     /// The whole content as one slice. Bytes move only if the content wraps.
-    #[inline(never)]
+    #[cfg_attr(feature = "fast-paths", inline(never))]
     pub fn make_contiguous(&mut self) -> &mut [u8] {
         let front = self.front();
         let wrapped = self.len() - front.len();

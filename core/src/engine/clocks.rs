@@ -10,7 +10,7 @@ use super::Core;
 use super::buffers::{Buffers, Class, RECEIVE};
 use super::lifecycle::finish;
 use super::slot::{Phase, Slot, Step, Wait};
-use crate::features::FAST_PATHS;
+use crate::features::{BUFFER_POOLS, FAST_PATHS};
 use crate::io::{Backlog, PROGRESS};
 use crate::pool::{Link, List, Ref};
 use crate::{CloseReason, Instant, IoError};
@@ -165,7 +165,7 @@ impl Core<'_> {
     #[inline]
     pub fn on_write_progress(&mut self, at: usize, count: usize) {
         let slot = &mut self.slots[at];
-        if { slot.read_clock.kind } == Some(ReadClock::Idle) {
+        if let Some(ReadClock::Idle) = slot.read_clock.kind {
             slot.received = PROGRESS as u16;
         }
         if slot.queue.is_empty() {
@@ -281,7 +281,9 @@ impl Core<'_> {
         let lists = rings.chain(readers.into_iter().filter(|_| output));
         let fronts =
             lists.filter_map(|list| self.stalled_since(list).map(|(at, since)| (since, list, at)));
-        fronts.min().filter(|_| self.clocks.victim.is_none())
+        fronts
+            .reduce(|first, next| if next.0 < first.0 { next } else { first })
+            .filter(|_| self.clocks.victim.is_none())
     }
 
     #[inline]
@@ -323,7 +325,8 @@ impl Core<'_> {
         let stalled = matches!(kind, Some(WriteClock::Blocked | WriteClock::Excused))
             && !judged
             && since + EVICT_AFTER <= self.now;
-        let wanted = class < RECEIVE && !self.schedule.waiting(Wait::Ring(class)).is_empty();
+        let wanted =
+            BUFFER_POOLS && class < RECEIVE && !self.schedule.waiting(Wait::Ring(class)).is_empty();
         if stalled && wanted && self.clocks.victim.is_none() {
             self.accuse::<WriteClock>(sink);
         }

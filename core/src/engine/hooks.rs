@@ -194,18 +194,17 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             ring.consume(fed.consumed);
             self.core.note_frames(at, fed.frames);
         }
-        // An assignment here would link `memmove`, which is large on a microcontroller.
+        // Assignments here would link `memmove`, which is large on a microcontroller.
         core::mem::swap(&mut self.core.buffers[buffer].ring, &mut ring);
         self.core.end_forwarding(at);
         let slot = &mut self.core.slots[at];
         slot.hungry = matches!(stop, Stop::Hungry);
+        let need = decoder.need as usize;
         if let Some(own) = slot.decoder() {
-            *own = decoder;
+            core::mem::swap(own, &mut decoder);
         }
         match stop {
-            Stop::Hungry | Stop::Elsewhere
-                if decoder.need as usize > self.core.capacity.max_wire =>
-            {
+            Stop::Hungry | Stop::Elsewhere if need > self.core.capacity.max_wire => {
                 self.fail(at, CloseReason::FrameTooLarge);
             }
             Stop::Elsewhere => self.core.schedule.lacks = Some(Wait::Job),

@@ -278,7 +278,7 @@ impl<'m> Core<'m> {
         let slot = &mut self.slots[at];
         slot.job_out.set(false);
 
-        if let Some(reason) = work.failure.filter(|_| slot.reason().is_clean()) {
+        if let Some(reason) = work.failure.filter(|_| !slot.has_failed()) {
             slot.course = Course::Closing(reason);
             slot.owes_error.set(true);
         }

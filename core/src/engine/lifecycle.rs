@@ -69,7 +69,7 @@ impl<'m> Core<'m> {
         let slot = &mut self.slots[at];
         let was_live = core::mem::replace(&mut slot.phase, phase).is_live();
         // The first fault is the cause. Whatever goes wrong after it follows from it.
-        if slot.reason().is_clean() {
+        if !slot.has_failed() {
             slot.course = Course::Closing(reason);
         }
         let partner = slot.partner.replace(Ref::NONE).get();
@@ -202,7 +202,7 @@ impl<'m> Core<'m> {
     pub fn on_closed(&mut self, at: usize) {
         let (conn, slot) = (self.id(at), &self.slots[at]);
         assert!(slot.phase == Phase::Closed, "no close is outstanding");
-        let (mut outbound, reason) = (*slot.outbound, slot.reason());
+        let mut outbound = *slot.outbound;
         if let Some(mate) = slot.mate.get() {
             // The last of a pair keeps the client's place, or a full proxy would accept clients
             // while it has no slot for their partners.
@@ -211,7 +211,7 @@ impl<'m> Core<'m> {
             outbound = outbound || mate.outbound.replace(false);
         }
         if let Some(cluster) = self.cluster() {
-            cluster.release_slot(conn, outbound, reason);
+            cluster.release_slot(conn, outbound, self.slots[at].reason());
         }
         let _ = self.slots.put(conn.pool_id());
     }

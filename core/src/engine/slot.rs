@@ -244,6 +244,11 @@ impl Slot<'_> {
     }
 
     #[inline]
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(&self.course, Course::Closing(reason) if !reason.is_clean())
+    }
+
+    #[inline]
     pub(crate) fn decoder(&mut self) -> Option<&mut Decoder> {
         match &mut self.course {
             Course::Decoding { decoder, .. } => Some(decoder),

@@ -1,6 +1,7 @@
 //! The two most common formats, which the engine cuts and frames with no call through a pointer.
 
 use super::{Field, Lines};
+use crate::features::absent;
 
 /// What a [`Framing`](super::Framing) comes down to.
 #[doc(hidden)]
@@ -15,7 +16,7 @@ pub enum Shortcut {
 }
 
 /// Writes the prefix of a short payload with no branch.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Stamp {
     /// It can stamp the lengths below this.
     pub below: usize,
@@ -24,7 +25,11 @@ pub(crate) struct Stamp {
     places: [u64; 2],
 }
 
+absent!(Shortcut = Shortcut::None, Stamp = Stamp::NONE);
+
 impl Stamp {
+    pub const NONE: Self = Self { below: 0, width: 0, places: [0; 2] };
+
     /// `longest` is under 65,536.
     #[inline]
     pub fn new(field: Field, longest: usize) -> Self {

@@ -7,7 +7,7 @@ use core::time::Duration;
 use super::{ConnId, Context, Side};
 use crate::engine::{Mail, encode};
 use crate::features::FAST_PATHS;
-use crate::framing::{Encoder, Framing, Raw, Shortcut};
+use crate::framing::{Encoder, Framing, Raw, Shortcut, Stamp};
 use crate::{Error, Ring};
 
 /// The connection that a hook runs for. It is also a [`Context`], for reaching the others.
@@ -156,7 +156,8 @@ impl Conn<'_, '_> {
         let this = &mut self.0;
         this.flush();
         (this.framing, this.reframed) = (framing, true);
-        (this.shortcut, this.stamp.below) = (Shortcut::None, 0);
+        this.shortcut.set(Shortcut::None);
+        this.stamp.set(Stamp::NONE);
         match &mut this.side {
             Side::Engine(core) => core.set_framing(this.id.slot(), framing),
             Side::Worker(replies) => replies.set_framing(framing),
@@ -239,7 +240,7 @@ impl Conn<'_, '_> {
     #[inline(never)]
     fn send_framed(&mut self, payload: &[u8]) -> Result<(), Error> {
         let framing = self.0.framing;
-        let staged = match self.0.shortcut {
+        let staged = match *self.0.shortcut {
             Shortcut::Lines(lines) => self.stage(payload, &lines),
             _ => self.stage(payload, framing),
         };
@@ -251,7 +252,7 @@ impl Conn<'_, '_> {
     #[inline(always)]
     fn stage_prefixed(&mut self, len: usize) -> Option<&mut [u8]> {
         let this = &mut self.0;
-        if !FAST_PATHS || len >= this.stamp.below {
+        if len >= this.stamp.below {
             return None;
         }
         // With these bounds, which change nothing, the optimiser drops every check but two.

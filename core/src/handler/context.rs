@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::ConnId;
 use crate::engine::{Broadcast, Core, Mail, Replies};
-use crate::features::{Absent, Checked, FAST_PATHS, IfThreads, Part};
+use crate::features::{Absent, Checked, FAST_PATHS, IfFastPaths, IfThreads, Part};
 use crate::framing::{Framing, Shortcut, Stamp};
 use crate::{Error, Instant};
 
@@ -24,9 +24,9 @@ pub struct Context<'a, 'm> {
     pub(super) id: ConnId,
     pub(crate) framing: &'m dyn Framing,
     /// The framing's, once a frame hook has been admitted.
-    pub(super) shortcut: Shortcut,
+    pub(super) shortcut: IfFastPaths<Shortcut>,
     /// Stamps nothing unless the shortcut is a prefix.
-    pub(super) stamp: Stamp,
+    pub(super) stamp: IfFastPaths<Stamp>,
     /// The framing has changed, and the decoder does not know yet.
     pub(crate) reframed: bool,
     pub(super) max_frame: usize,
@@ -190,8 +190,8 @@ impl<'a, 'm> Context<'a, 'm> {
             side,
             id,
             framing,
-            stamp: Stamp::default(),
-            shortcut: Shortcut::None,
+            stamp: Part::new(Stamp::NONE),
+            shortcut: Part::new(Shortcut::None),
             reframed: false,
             max_frame: scratch.draft.len(),
             stage: scratch.stage,

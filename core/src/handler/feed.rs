@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::{Conn, Handler, Side};
 use crate::CloseReason;
-use crate::features::{FAST_PATHS, IfThreads, Part};
+use crate::features::{IfThreads, Part};
 use crate::framing::{DecodeState, Decoded, Encoder, Shortcut, Stamp, cut_line, cut_prefixed};
 
 /// Staged replies are queued at this size, while they are still in the first-level cache.
@@ -143,8 +143,8 @@ pub(crate) fn feed<M, H: Handler<M>>(
                 }
             }};
         }
-        match conn.shortcut {
-            _ if !FAST_PATHS || !decoder.is_at_start() => {}
+        match *conn.shortcut {
+            _ if !decoder.is_at_start() => {}
             Shortcut::Prefix(field) => run_while!(cut_prefixed(field, rest, max_frame as u32)),
             Shortcut::Lines(_) => run_while!(cut_line(rest, max_frame)),
             Shortcut::None => {}
@@ -216,11 +216,9 @@ fn admit_frames(conn: &mut Conn<'_, '_>, decoder: &mut Decoder) -> bool {
         Side::Engine(core) => core.frames_room(slot),
         Side::Worker(replies) => replies.frames_room(),
     };
-    if FAST_PATHS {
-        this.shortcut = this.framing.shortcut();
-    }
-    if let Shortcut::Prefix(prefix) = this.shortcut {
-        this.stamp = Stamp::new(prefix, this.max_frame.min(Encoder::BORROW_FROM - 1));
+    this.shortcut.update(|shortcut| *shortcut = this.framing.shortcut());
+    if let Shortcut::Prefix(prefix) = *this.shortcut {
+        this.stamp.set(Stamp::new(prefix, this.max_frame.min(Encoder::BORROW_FROM - 1)));
     }
     this.frames_limit = frames.min(STAGE_BATCH);
     this.open_stage();
