@@ -77,7 +77,7 @@ impl<H: Handler<M>, M> Engine<'_, H, M> {
     fn audit_output(&self, tally: &mut [u32]) {
         let output = &self.core.output;
         let (blocks, segments) = output.usage();
-        let (tally, mut counted) = (&mut tally[..blocks.peak], 0);
+        let (tally, mut counted, mut pinned) = (&mut tally[..blocks.peak], 0, 0);
         tally.fill(0);
         for (_, Slot { queue, .. }) in self.open_slots() {
             let mut len = 0;
@@ -85,6 +85,8 @@ impl<H: Handler<M>, M> Engine<'_, H, M> {
                 if output.bytes.as_ptr_range().contains(&slice.as_ptr()) {
                     tally[(slice.as_ptr().addr() - output.bytes.as_ptr().addr())
                         / output.block_size()] += 1;
+                } else {
+                    pinned += slice.len() as u32;
                 }
                 len += slice.len();
             }
@@ -97,6 +99,7 @@ impl<H: Handler<M>, M> Engine<'_, H, M> {
             assert_eq!(output.blocks[block].refs, refs, "a block's reference count is wrong");
         }
         assert_eq!(tally.iter().filter(|&&refs| refs > 0).count(), blocks.used, "a block is lost");
+        assert_eq!(pinned, *output.pinned_bytes, "the count of pinned bytes is wrong");
         assert_eq!(counted, segments.used, "a segment is lost");
     }
 

@@ -6,7 +6,7 @@ use super::Capacity;
 use super::capacity::{Blocks, RING_CLASSES};
 use super::storage::cut;
 use crate::Ring;
-use crate::features::{BUFFER_POOLS, IfForwarding, Part};
+use crate::features::BUFFER_POOLS;
 use crate::pool::{Block, BlockPool, BlockRecord, Usage};
 
 /// A pool's number. Those below `RECEIVE` are the rings, from small to large.
@@ -23,8 +23,6 @@ const INDEX_BITS: u32 = 28;
 
 pub(crate) struct Buffers<'m> {
     pools: [BlockPool<'m>; POOLS],
-    /// How many buffers of each pool hold output.
-    pinned: IfForwarding<[u32; POOLS]>,
 }
 
 impl<'m> Buffers<'m> {
@@ -44,7 +42,7 @@ impl<'m> Buffers<'m> {
             };
             BlockPool::new(cut(bytes, size * count), size, cut(&mut records, count))
         });
-        Self { pools, pinned: Part::new([0; POOLS]) }
+        Self { pools }
     }
 
     #[inline]
@@ -87,38 +85,6 @@ impl<'m> Buffers<'m> {
     #[inline]
     pub fn is_pinned(&self, buffer: usize) -> bool {
         *self[buffer].pins > 0
-    }
-
-    /// Whether one more segment of output may be in this buffer. Its connection may need another
-    /// of that size in its place.
-    #[inline]
-    pub fn can_pin(&self, buffer: usize) -> bool {
-        let class = Self::class_of(buffer);
-        let within_share = |pinned: &[u32; POOLS]| {
-            (pinned[usize::from(class)] as usize) < self.usage(class).capacity / 4
-        };
-        match *self[buffer].pins {
-            0 => self.has_free(class) && self.pinned.present().is_some_and(within_share),
-            pins => pins < u16::MAX,
-        }
-    }
-
-    #[inline]
-    pub fn pin(&mut self, buffer: usize) {
-        let (class, pins) = (usize::from(Self::class_of(buffer)), *self[buffer].pins);
-        self[buffer].pins.set(pins + 1);
-        self.pinned.update(|pinned| pinned[class] += u32::from(pins == 0));
-    }
-
-    /// The last pin frees the buffer.
-    #[inline]
-    pub fn unpin(&mut self, buffer: usize) {
-        let (class, pins) = (usize::from(Self::class_of(buffer)), *self[buffer].pins - 1);
-        self[buffer].pins.set(pins);
-        if pins == 0 {
-            self.pinned.update(|pinned| pinned[class] -= 1);
-            self.release(buffer);
-        }
     }
 
     /// Hands a held buffer's memory out, with `window` as the part that may be used.

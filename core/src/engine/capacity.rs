@@ -42,7 +42,8 @@ pub struct Capacity {
     pub memberships: usize,
     /// Messages that can wait for their connections to come back from workers.
     pub messages: usize,
-    /// Jobs that can be out at once. With none, every frame is handled inline.
+    /// Jobs that can be out at once. With none, every frame is handled inline. Only the
+    /// `millpond` crate can run them, or use an outbox.
     pub jobs: usize,
     /// Bytes of mail for a server's other engines, or 0 if there are none.
     pub outbox: usize,

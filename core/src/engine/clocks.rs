@@ -8,6 +8,7 @@ use core::time::Duration;
 
 use super::Core;
 use super::buffers::{Buffers, Class, RECEIVE};
+use super::forwarding::Forwarding;
 use super::lifecycle::finish;
 use super::slot::{Phase, Slot, Step, Wait};
 use crate::features::{BUFFER_POOLS, FAST_PATHS};
@@ -281,9 +282,22 @@ impl Core<'_> {
         let lists = rings.chain(readers.into_iter().filter(|_| output));
         let fronts =
             lists.filter_map(|list| self.stalled_since(list).map(|(at, since)| (since, list, at)));
+        let pinned = self.forwarding.present().into_iter().flat_map(Forwarding::pinned_rings);
+        let pinners =
+            pinned.filter(|&(class, _)| waits(Wait::Ring(class))).filter_map(|(_, at)| {
+                self.blocked_since(at).map(|since| (since, WriteClock::Blocked.list(), at))
+            });
         fronts
+            .chain(pinners)
             .reduce(|first, next| if next.0 < first.0 { next } else { first })
             .filter(|_| self.clocks.victim.is_none())
+    }
+
+    /// Since when a peer has been known not to read, unless it is being judged.
+    fn blocked_since(&self, at: usize) -> Option<Instant> {
+        let Clock { since, kind, judged, .. } = self.slots[at].write_clock;
+        (matches!(kind, Some(WriteClock::Blocked | WriteClock::Excused)) && !judged)
+            .then_some(since)
     }
 
     #[inline]
@@ -321,10 +335,7 @@ impl Core<'_> {
     fn check_unread(&mut self, at: usize, class: Class) {
         self.restart(at, Some(ReadClock::Unread(class)));
         let sink = self.sink(at);
-        let Clock { since, kind, judged, .. } = self.slots[sink].write_clock;
-        let stalled = matches!(kind, Some(WriteClock::Blocked | WriteClock::Excused))
-            && !judged
-            && since + EVICT_AFTER <= self.now;
+        let stalled = self.blocked_since(sink).is_some_and(|since| since + EVICT_AFTER <= self.now);
         let wanted =
             BUFFER_POOLS && class < RECEIVE && !self.schedule.waiting(Wait::Ring(class)).is_empty();
         if stalled && wanted && self.clocks.victim.is_none() {

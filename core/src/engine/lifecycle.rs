@@ -180,8 +180,9 @@ impl<'m> Core<'m> {
             return Next::Op(Op::Cancel(self.id(at)));
         }
         let queued = slot.queue.len();
-        self.output.consume(&mut slot.queue, queued, &mut self.buffers);
+
         let outstanding = started(slot.cancel) || started(slot.probe) || !slot.job.is_none();
+        self.drop_output(at, queued);
         self.discard_input(at);
         self.clocks.dismiss(at);
         if queued > 0 {

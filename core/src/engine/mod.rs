@@ -120,7 +120,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             live: 0,
             output: output::Output::new(&capacity, output, blocks, segments),
             buffers: Buffers::new(&capacity, bytes, records),
-            source: Part::with(|| None),
+            forwarding: Part::with(Default::default),
             outbox: Part::with(|| mail::Mailbag::new(cut(bytes, capacity.outbox))),
             clocks: Default::default(),
             timers,

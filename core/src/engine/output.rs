@@ -22,6 +22,8 @@ pub(crate) struct Output<'m> {
     pub(super) segments: Table<'m, Segment>,
     /// The last block of the shared log.
     pub(super) shared: Ref,
+    /// Unsent bytes that are in pinned buffers. As much of the blocks counts as taken.
+    pub(super) pinned_bytes: IfForwarding<u32>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -95,6 +97,7 @@ impl<'m> Output<'m> {
             blocks: Table::new(blocks),
             segments: Table::new(segments),
             shared: Ref::NONE,
+            pinned_bytes: Part::new(0),
         }
     }
 
@@ -105,7 +108,7 @@ impl<'m> Output<'m> {
 
     #[inline]
     pub fn free_blocks(&self) -> usize {
-        self.blocks.available()
+        self.blocks.available().saturating_sub(self.blocks_for(*self.pinned_bytes as usize))
     }
 
     #[inline]
@@ -141,6 +144,7 @@ impl<'m> Output<'m> {
         // Nothing continues from the start of a block.
         queue.end = 0;
         queue.len += len;
+        self.pinned_bytes.update(|pinned| *pinned += len);
     }
 
     /// Stores `parts` for many queues: [`attach`](Self::attach) each, then
@@ -189,25 +193,31 @@ impl<'m> Output<'m> {
         })
     }
 
-    /// Drops `count` bytes from the front of the queue.
-    #[cfg_attr(feature = "fast-paths", inline)]
-    pub fn consume(&mut self, queue: &mut Queue, mut count: usize, buffers: &mut Buffers<'m>) {
+    /// Drops `count` bytes from the front of the queue, and tells of each pin that ends.
+    #[inline]
+    pub fn consume(&mut self, queue: &mut Queue, mut count: usize, mut unpin: impl FnMut(usize)) {
         queue.len -= count as u32;
         while let Some(head) = queue.head.get().filter(|_| count > 0) {
             let mut segment = self.segments[head];
             let block = segment.at as usize >> self.shift;
-            count -= self.step(&mut segment, count);
+            let step = self.step(&mut segment, count);
+            count -= step;
             self.segments[head] = segment;
             if segment.len == 0 {
                 queue.head = segment.next;
                 self.segments.remove(head);
             }
             match segment.pinned.get() {
-                Some(buffer) if segment.len == 0 => buffers.unpin(buffer),
+                Some(buffer) => {
+                    self.pinned_bytes.update(|pinned| *pinned -= step as u32);
+                    if segment.len == 0 {
+                        unpin(buffer);
+                    }
+                }
                 None if segment.len == 0 || segment.at as usize >> self.shift != block => {
                     self.release(block)
                 }
-                _ => {}
+                None => {}
             }
         }
         if queue.is_empty() {

@@ -208,7 +208,8 @@ impl Core<'_> {
             Err(error) => return self.abort(at, CloseReason::Io(error)),
         };
         assert!(count <= slot.queue.len(), "more bytes were written than were queued");
-        self.output.consume(&mut slot.queue, count, &mut self.buffers);
+        self.drop_output(at, count);
+        let slot = &mut self.slots[at];
         slot.written = slot.written.wrapping_add(count as u32);
         slot.unreported = slot.unreported.saturating_add(count as u32);
         self.counters.update(|counters| counters.sent_bytes += count as u64);
@@ -222,6 +223,12 @@ impl Core<'_> {
         if let Some(partner) = partner.get() {
             self.touch(partner);
         }
+    }
+
+    #[cfg_attr(feature = "fast-paths", inline)]
+    pub fn drop_output(&mut self, at: usize, count: usize) {
+        let unpin = |buffer| self.forwarding.unpin(&mut self.buffers, buffer);
+        self.output.consume(&mut self.slots[at].queue, count, unpin);
     }
 
     #[cfg_attr(feature = "fast-paths", inline)]

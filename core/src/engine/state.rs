@@ -2,7 +2,7 @@
 
 use super::buffers::{Buffers, RECEIVE};
 use super::clocks::Clocks;
-use super::forwarding::Source;
+use super::forwarding::Forwarding;
 use super::groups::Groups;
 use super::mail::Mailbag;
 use super::output::Output;
@@ -29,7 +29,7 @@ pub(crate) struct Core<'m> {
     pub live: usize,
     pub buffers: Buffers<'m>,
     pub output: Output<'m>,
-    pub source: IfForwarding<Option<Source>>,
+    pub forwarding: IfForwarding<Forwarding>,
     pub outbox: IfThreads<Mailbag<'m>>,
     pub clocks: Clocks,
     pub timers: IfTimers<Timers<'m>>,

@@ -43,7 +43,7 @@ impl Lines {
 
     /// The first line's length so far, and its size if it has ended. It does not end before `from`.
     #[inline(always)]
-    pub(super) fn measure(input: &[u8], from: usize) -> (usize, Option<usize>) {
+    pub(super) fn find_end(input: &[u8], from: usize) -> (usize, Option<usize>) {
         let feed = find_line_feed(&input[from..]).map(|at| from + at);
         let line = &input[..feed.unwrap_or(input.len())];
         (line.strip_suffix(b"\r").unwrap_or(line).len(), feed.map(|feed| feed + 1))
@@ -57,7 +57,7 @@ impl Framing for Lines {
         input: &mut [u8],
         max_frame: usize,
     ) -> Result<Decoded, FrameError> {
-        let (len, size) = Self::measure(input, state.scanned as usize);
+        let (len, size) = Self::find_end(input, state.scanned as usize);
         match size {
             _ if len > max_frame => Err(FrameError::TooLarge),
             Some(size) => Ok(Decoded::Frame { payload: 0..len, size }),

@@ -58,6 +58,6 @@ pub(crate) fn cut_prefixed(field: Field, input: &[u8], max_frame: u32) -> Option
 /// Like [`cut_prefixed`], for a line.
 #[inline(always)]
 pub(crate) fn cut_line(input: &[u8], max_frame: usize) -> Option<(&[u8], usize)> {
-    let (len, size) = Lines::measure(input, 0);
+    let (len, size) = Lines::find_end(input, 0);
     Some((&input[..len], size.filter(|_| len <= max_frame)?))
 }
