@@ -50,8 +50,9 @@ pub(crate) trait Driver<'m> {
     /// How many receives it can keep outstanding on one connection.
     const RECEIVE_DEPTH: u8 = 1;
 
-    /// Takes a listening socket. Listeners are numbered in the order of these calls.
-    fn listen(&mut self, listener: Socket) -> io::Result<()>;
+    /// Takes a listening socket. Listeners are numbered in the order of these calls. One that is
+    /// `shared` may have other owners, and outlive the server.
+    fn listen(&mut self, listener: Socket, shared: bool) -> io::Result<()>;
 
     /// Whether a client may be waiting. When this turns true, [`wait`](Self::wait) returns.
     fn may_accept(&self, listener: usize) -> bool;

@@ -127,7 +127,7 @@ impl<'m> Poll<'m> {
 }
 
 impl<'m> Driver<'m> for Poll<'m> {
-    fn listen(&mut self, listener: Socket) -> io::Result<()> {
+    fn listen(&mut self, listener: Socket, _: bool) -> io::Result<()> {
         let mut listener = TcpListener::from_std(listener.into());
         let token = Token(FIRST_LISTENER + self.listeners.len());
         self.reactor.poll.registry().register(&mut listener, token, Interest::READABLE)?;

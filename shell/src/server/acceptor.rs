@@ -55,7 +55,9 @@ impl<'s, M> Acceptor<'s, M> {
         driver: &mut impl Driver<'m>,
     ) -> io::Result<Self> {
         let listeners = sockets.len();
-        sockets.into_iter().try_for_each(|socket| driver.listen(socket))?;
+        for (socket, endpoint) in sockets.into_iter().zip(&shared.endpoints) {
+            driver.listen(socket, endpoint.shared)?;
+        }
         Ok(Self { shared, listeners, first: 0, retry_at: None, warnings: Default::default() })
     }
 

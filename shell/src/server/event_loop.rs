@@ -99,7 +99,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             if let Some(workshop) = self.team.workshop {
                 workshop.dispatch(&mut self.engine, &mut self.jobs);
             }
-            self.mailbox.forward(&mut self.engine);
+            self.mailbox.pass_on(&mut self.engine);
             let (messages, jobs) = {
                 let mut stats = lock(&lane.stats);
                 *stats = self.engine.stats();

@@ -84,12 +84,12 @@ impl<M> Handle<M> {
     }
 
     /// Resets a connection and discards its output, waiting for room.
-    pub fn abort(&self, conn: ConnId) -> Result<(), Error> {
-        self.waiting(|| self.try_abort(conn))
+    pub fn force_disconnect(&self, conn: ConnId) -> Result<(), Error> {
+        self.waiting(|| self.try_force_disconnect(conn))
     }
 
     /// Resets a connection and discards its output.
-    pub fn try_abort(&self, conn: ConnId) -> Result<(), Error> {
+    pub fn try_force_disconnect(&self, conn: ConnId) -> Result<(), Error> {
         self.mail(conn, &Mail::Abort(conn), &mut None)
     }
 

@@ -46,6 +46,8 @@ enum Source {
 /// What is kept of a listener once it is bound.
 pub(super) struct Endpoint {
     pub address: Option<SocketAddr>,
+    /// The caller opened it, and may have other descriptors of it.
+    pub shared: bool,
     pub framing: Arc<dyn Framing>,
     #[cfg(feature = "tls")]
     pub tls: Option<crate::Tls>,
@@ -95,6 +97,7 @@ impl Listener {
         #[cfg(feature = "tls")]
         self.tls.iter().try_for_each(crate::Tls::check)?;
         let framing = self.framing_or(&settings.framing);
+        let shared = matches!(self.source, Source::Open(_));
         let (socket, file) = match self.source {
             Source::Tcp(addresses) => (bind_tcp(addresses)?, None),
             #[cfg(unix)]
@@ -105,6 +108,7 @@ impl Listener {
         };
         let mut endpoint = Endpoint {
             address: None,
+            shared,
             framing,
             #[cfg(feature = "tls")]
             tls: self.tls,

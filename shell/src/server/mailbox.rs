@@ -43,7 +43,7 @@ pub(super) struct Mailbox<'s, M> {
     taken: Contents<M>,
     delivered: usize,
     /// How much of the engine's outbox each other thread has been offered.
-    forwarded: Vec<usize>,
+    passed: Vec<usize>,
 }
 
 impl<M> Inbox<M> {
@@ -128,7 +128,7 @@ impl<M> Contents<M> {
 impl<'s, M> Mailbox<'s, M> {
     pub fn new(shared: &'s Shared<M>, lane: usize) -> Self {
         let taken = Contents::new(&shared.plan.lanes[lane].capacity);
-        Self { shared, lane, taken, delivered: 0, forwarded: vec![0; shared.inboxes.len()] }
+        Self { shared, lane, taken, delivered: 0, passed: vec![0; shared.inboxes.len()] }
     }
 
     /// Whether the engine refused some mail, which it must be offered again.
@@ -170,15 +170,15 @@ impl<'s, M> Mailbox<'s, M> {
     }
 
     /// Passes the engine's outbox on to the other threads, as far as their inboxes have room.
-    pub fn forward<H: Handler<M>>(&mut self, engine: &mut Engine<'_, H, M>) {
+    pub fn pass_on<H: Handler<M>>(&mut self, engine: &mut Engine<'_, H, M>) {
         let outbox = engine.outbox();
         if outbox.is_empty() {
             return;
         }
-        self.forwarded[self.lane] = outbox.len();
-        for (lane, forwarded) in self.forwarded.iter_mut().enumerate() {
+        self.passed[self.lane] = outbox.len();
+        for (lane, passed) in self.passed.iter_mut().enumerate() {
             let (mut inbox, mut pushed) = (None, false);
-            while let Some((mail, size)) = Mail::from_bytes(&outbox[*forwarded..]) {
+            while let Some((mail, size)) = Mail::from_bytes(&outbox[*passed..]) {
                 if mail.addressee().is_none_or(|to| usize::from(to.engine()) == lane) {
                     let inbox = inbox.get_or_insert_with(|| self.shared.inboxes[lane].lock());
                     match inbox.check_room(&mail) {
@@ -189,15 +189,15 @@ impl<'s, M> Mailbox<'s, M> {
                     }
                     pushed = true;
                 }
-                *forwarded += size;
+                *passed += size;
             }
             drop(inbox);
             if pushed {
                 self.shared.directory.lanes[lane].bell.ring();
             }
         }
-        if self.forwarded.iter().all(|&forwarded| forwarded == outbox.len()) {
-            self.forwarded.fill(0);
+        if self.passed.iter().all(|&passed| passed == outbox.len()) {
+            self.passed.fill(0);
             engine.clear_outbox();
         }
     }

@@ -102,8 +102,8 @@ impl<'m, D: Driver<'m>> Secured<'m, D> {
 }
 
 impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
-    fn listen(&mut self, listener: Socket) -> io::Result<()> {
-        self.inner.listen(listener)
+    fn listen(&mut self, listener: Socket, shared: bool) -> io::Result<()> {
+        self.inner.listen(listener, shared)
     }
 
     fn may_accept(&self, listener: usize) -> bool {

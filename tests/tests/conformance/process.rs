@@ -168,11 +168,12 @@ fn signals_do_not_disturb_the_loop(setup: Setup) {
 fn accepting_rests_at_the_descriptor_limit_and_resumes_by_itself(setup: Setup) {
     in_own_process(|| {
         let (mut log, server) = (log(), setup.serve(setup.builder(), echo));
+        // An accept in the ring goes by the limit of when it was submitted, after the last client.
+        Resource::NOFILE.set(100, 100).unwrap();
         let (mut early, mut hoard) = (server.connect(), Vec::new());
         early.assert_echoes(b"before the limit");
         assert_comes_to_rest();
         let mut late = Client::connect_with(setup, server.address(), |_| {
-            Resource::NOFILE.set(100, 100)?;
             hoard.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
             Ok(())
         });

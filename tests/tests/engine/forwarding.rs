@@ -1,8 +1,8 @@
 //! Large payloads that a hook passes on are sent from where they arrived.
 
-use millpond::testing;
+use millpond::{CloseReason, Server, testing};
 
-use crate::{KIB, echo, small};
+use crate::{KIB, echo, ms, small};
 
 /// A line whose bytes differ with `seed` and with their place.
 fn line(seed: usize, len: usize) -> Vec<u8> {
@@ -55,5 +55,26 @@ fn peers_that_never_read_pin_only_a_quarter_of_the_receive_blocks() {
             assert!(server.output(client) == line(nth, 10 * KIB));
         }
         assert_eq!(server.stats().receive_blocks.used, 0);
+    });
+}
+
+#[test]
+fn a_reader_that_pins_a_ring_is_evicted_in_its_turn() {
+    let builder = Server::builder().max_connections(64).max_frame(64 * KIB).memory(4 * KIB * KIB);
+    testing::run(builder, &echo, |server| {
+        let pinner = server.connect();
+        server.stop_reading_after(pinner, 0);
+        server.feed(pinner, &line(0, 64 * KIB));
+        assert_eq!(server.stats().output_blocks.used, 1, "its payload was copied");
+        server.advance(ms(1000));
+
+        let mut holders = Vec::new();
+        while server.stats().counters.memory_waits == 0 {
+            holders.push(server.connect());
+            server.feed(holders[holders.len() - 1], &[b'x'; 64 * KIB]);
+        }
+        server.advance(ms(2000));
+        assert_eq!(server.close_reason(pinner), Some(CloseReason::Evicted));
+        assert!(holders.iter().all(|&holder| server.close_reason(holder).is_none()));
     });
 }

@@ -139,7 +139,7 @@ impl<'m> Iocp<'m> {
 impl<'m> Driver<'m> for Iocp<'m> {
     const RECEIVE_DEPTH: u8 = 4;
 
-    fn listen(&mut self, listener: Socket) -> io::Result<()> {
+    fn listen(&mut self, listener: Socket, _: bool) -> io::Result<()> {
         let listener = self.queue.join(listener).map_err(|(_, error)| error)?;
         self.listeners.push(Listener::new(listener)?);
         self.queue.add_records(listener::POOL);

@@ -54,7 +54,7 @@ impl Rig {
         let mut driver = Iocp::new(port, &capacity);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        driver.listen(listener.into()).unwrap();
+        driver.listen(listener.into(), false).unwrap();
         assert!(driver.accept(0).unwrap().is_none());
 
         let records = Box::leak(Box::new([const { BlockRecord::new() }; BLOCKS]));

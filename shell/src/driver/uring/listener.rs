@@ -27,7 +27,8 @@ pub(super) struct Listener {
     taken: Option<(Socket, SockAddr)>,
     /// The kernel writes here, so this is a pointer and not a box.
     peer: *mut Peer,
-    /// Before Linux 6.10 an accept cannot be told to wait first, and the ring only polls.
+    /// If not, the ring only polls. Before Linux 6.10 an accept cannot be told to wait first, and
+    /// a shared backlog must keep its clients for whoever listens after us.
     accepts_in_ring: bool,
     stopped: bool,
 }
@@ -50,14 +51,14 @@ impl Listener {
     /// # Safety
     /// Its requests must all be in one queue, with their completions given to
     /// [`complete`](Self::complete). That queue must be drained before this is dropped.
-    pub unsafe fn new(socket: Socket, key: u64) -> Self {
+    pub unsafe fn new(socket: Socket, shared: bool, key: u64) -> Self {
         Self {
             socket: Some(socket),
             key,
             state: State::Ready,
             taken: None,
             peer: Box::into_raw(Box::new(Peer::new())),
-            accepts_in_ring: true,
+            accepts_in_ring: !shared,
             stopped: false,
         }
     }
@@ -96,8 +97,11 @@ impl Listener {
                 let Peer { address, len } = self.peer.replace(Peer::new());
                 (Socket::from_raw_fd(code), SockAddr::new(address, len))
             };
+            // The flag is never set for a Unix socket.
+            let more = cqueue::sock_nonempty(flags)
+                || client.1.is_unix() && self.socket.as_ref().is_some_and(socket::may_have_client);
             self.taken = Some(client);
-            self.state = if cqueue::sock_nonempty(flags) { State::Ready } else { State::Drained };
+            self.state = if more { State::Ready } else { State::Drained };
         }
         // Any other failure is met again by the system call, if it lasts.
         self.accepts_in_ring &= code != -libc::EINVAL;

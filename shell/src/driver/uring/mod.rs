@@ -309,10 +309,10 @@ impl Stream {
 }
 
 impl<'m> Driver<'m> for Uring<'m> {
-    fn listen(&mut self, listener: Socket) -> io::Result<()> {
+    fn listen(&mut self, listener: Socket, shared: bool) -> io::Result<()> {
         let key = Kind::Listener.numbered(self.listeners.len());
         // SAFETY: it gets only our queue and every completion with its key, and our drop drains.
-        self.listeners.push(unsafe { Listener::new(listener, key) });
+        self.listeners.push(unsafe { Listener::new(listener, shared, key) });
         Ok(())
     }
 

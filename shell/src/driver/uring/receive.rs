@@ -31,8 +31,6 @@ const POLL_FIRST: u16 = 1;
 const STEADY_AFTER: u8 = 8;
 /// After this many receives it is worth the system calls that register a socket with the ring.
 const REGISTER_AFTER: u8 = 8;
-/// A standing receive ends after this many bytes, so a flood through one takes few blocks.
-const STANDING_BYTES: u32 = 256 * 1024;
 /// No standing receive is started while this many arrivals wait for the engine.
 const MOST_EARLY: usize = 8;
 
@@ -48,6 +46,7 @@ pub(super) struct Receives<'m> {
     answered: Vec<ConnId>,
     /// Before Linux 6.17 a multishot receive cannot be limited, and asking for that fails.
     can_stand: bool,
+    block_size: u32,
 }
 
 /// What it keeps for one connection's.
@@ -91,6 +90,7 @@ impl Receives<'_> {
             starved: VecDeque::with_capacity(capacity.connections),
             answered: Vec::with_capacity(arrivals),
             can_stand: true,
+            block_size: capacity.receive.size as u32,
         }
     }
 
@@ -260,20 +260,21 @@ impl<'m> Uring<'m> {
 
     fn push_recv(&mut self, conn: ConnId, port: &mut impl Port<'m>) -> Result<(), IoError> {
         let (stream, receives) = (self.streams.at(conn.slot()), &mut self.receives);
-        let Receiver { lent, readable, unsteady, single_shot, .. } = stream.receiver;
+        let Receiver { lent, readable, unsteady, single_shot, answers, .. } = stream.receiver;
         let ((fd, flags), options) = (stream.target(conn), if readable { 0 } else { POLL_FIRST });
         let stands = unsteady == 0
             && !single_shot
             && receives.can_stand
             && receives.early.len() < MOST_EARLY;
+        // A flood then brings one block more than the engine asked for, or at first none.
+        let most = receives.block_size << u8::from(answers >= REGISTER_AFTER);
         let (kind, request) = match lent.map(|key| &mut receives.lent[key.get()]) {
             Some(block) => {
                 (Kind::Recv, opcode::Recv::new(fd, block.as_mut_ptr(), block.len() as u32).build())
             }
-            None if stands => (
-                Kind::Standing,
-                opcode::RecvMulti::new(fd, GROUP).total_len(STANDING_BYTES).build(),
-            ),
+            None if stands => {
+                (Kind::Standing, opcode::RecvMulti::new(fd, GROUP).total_len(most).build())
+            }
             None => {
                 let request = opcode::Recv::new(fd, std::ptr::null_mut(), 0).buf_group(GROUP);
                 (Kind::Recv, request.build().flags(squeue::Flags::BUFFER_SELECT))

@@ -14,6 +14,8 @@ every_setup! {
 
 every_driver! {
     listener_that_is_already_open_serves_its_waiting_clients,
+    #[cfg(unix)]
+    full_server_leaves_the_backlog_of_an_open_listener_to_its_successor,
     address_at_its_limit_is_reset_until_one_of_its_connections_closes,
     #[cfg(target_os = "linux")]
     address_at_its_limit_does_not_affect_another,
@@ -54,6 +56,26 @@ fn listener_that_is_already_open_serves_its_waiting_clients(setup: Setup) {
         setup.spawn(setup.builder().listen(Listener::from(listener)).build().unwrap(), echo);
     early.assert_echoes(b"from before");
     server.connect().assert_echoes(b"from after");
+}
+
+#[cfg(unix)]
+fn full_server_leaves_the_backlog_of_an_open_listener_to_its_successor(setup: Setup) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let start = || {
+        let builder = setup.builder().max_connections(1);
+        setup.spawn(
+            builder.listen(Listener::from(listener.try_clone().unwrap())).build().unwrap(),
+            echo,
+        )
+    };
+    let mut old = start();
+    let mut served = old.connect();
+    served.assert_echoes(b"takes the only slot");
+    let mut waiting = old.connect();
+    served.assert_echoes(b"lets a turn pass");
+    old.stop();
+    let _new = start();
+    waiting.assert_echoes(b"for the successor");
 }
 
 fn address_at_its_limit_is_reset_until_one_of_its_connections_closes(setup: Setup) {

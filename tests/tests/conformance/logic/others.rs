@@ -100,10 +100,10 @@ fn hook_resets_another_connection(setup: Setup) {
 fn handle_resets_a_connection(setup: Setup) {
     let server = setup.serve(setup.builder(), echo);
     let (mut client, id) = server.connect_with_id();
-    server.handle.abort(id).unwrap();
+    server.handle.force_disconnect(id).unwrap();
     client.assert_reset();
     assert_eq!(server.close_reason(id), CloseReason::Aborted);
-    eventually("it is gone", || server.handle.try_abort(id) == Err(Error::Closed));
+    eventually("it is gone", || server.handle.try_force_disconnect(id) == Err(Error::Closed));
 }
 
 fn draft_holds_nothing_of_another_connection(setup: Setup) {
