@@ -8,7 +8,7 @@ use core::time::Duration;
 
 use super::Core;
 use super::buffers::{Buffers, Class, RECEIVE};
-use super::forwarding::Forwarding;
+
 use super::lifecycle::finish;
 use super::slot::{Phase, Slot, Step, Wait};
 use crate::features::{BUFFER_POOLS, FAST_PATHS};
@@ -282,15 +282,17 @@ impl Core<'_> {
         let lists = rings.chain(readers.into_iter().filter(|_| output));
         let fronts =
             lists.filter_map(|list| self.stalled_since(list).map(|(at, since)| (since, list, at)));
-        let pinned = self.forwarding.present().into_iter().flat_map(Forwarding::pinned_rings);
-        let pinners =
-            pinned.filter(|&(class, _)| waits(Wait::Ring(class))).filter_map(|(_, at)| {
-                self.blocked_since(at).map(|since| (since, WriteClock::Blocked.list(), at))
-            });
-        fronts
-            .chain(pinners)
-            .reduce(|first, next| if next.0 < first.0 { next } else { first })
-            .filter(|_| self.clocks.victim.is_none())
+        let earlier = |one: (Instant, _, _), other: (Instant, _, _)| {
+            if other.0 < one.0 { other } else { one }
+        };
+        let mut longest = fronts.reduce(earlier);
+        if let Some(forwarding) = self.forwarding.present() {
+            let pinners = forwarding.pinned_rings().filter(|&(class, _)| waits(Wait::Ring(class)));
+            let list = WriteClock::Blocked.list();
+            let pinners = pinners.filter_map(|(_, at)| Some((self.blocked_since(at)?, list, at)));
+            longest = longest.into_iter().chain(pinners).reduce(earlier);
+        }
+        longest.filter(|_| self.clocks.victim.is_none())
     }
 
     /// Since when a peer has been known not to read, unless it is being judged.
