@@ -2,11 +2,12 @@
 //! call for each turn.
 
 use std::net::TcpListener;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use io_uring::types::{BufRingEntry, Fd};
 use io_uring::{IoUring, cqueue, opcode, squeue};
+use socket2::SockRef;
 
 use crate::{RECEIVE, echo_frames, reassemble};
 
@@ -30,7 +31,8 @@ struct Client {
 #[repr(align(4096))]
 struct Entries([BufRingEntry; BUFFERS]);
 
-pub fn serve(listener: TcpListener) {
+/// A multishot accept does not say who a client is. With `asks_address`, it is asked.
+pub fn serve(listener: TcpListener, asks_address: bool) {
     let mut ring: IoUring = IoUring::builder()
         .setup_single_issuer()
         .setup_defer_taskrun()
@@ -68,6 +70,11 @@ pub fn serve(listener: TcpListener) {
             let more = cqueue::more(done.flags());
             if kind == ACCEPT {
                 clients.resize_with(clients.len().max(result as usize + 1), Client::default);
+                if asks_address {
+                    // SAFETY: the socket was just accepted, and is closed only below.
+                    let socket = unsafe { BorrowedFd::borrow_raw(result) };
+                    drop(std::hint::black_box(SockRef::from(&socket).peer_addr()));
+                }
                 push(&mut ring, &recv(result));
                 if !more {
                     push(&mut ring, &accept);

@@ -75,7 +75,8 @@ pub fn all() -> Vec<Row> {
         Traffic::Broadcast { clients: 1000, senders: 32 },
         with(ours("broadcast --framing u32be"), broadcasters),
     );
-    add("main", "connect", Traffic::Connect { at_once: 64 }, echoers(""));
+    let asking = [("bare-uring-with-address", peer("uring", "echo-with-address"))];
+    add("main", "connect", Traffic::Connect { at_once: 64 }, with(echoers(""), asking));
     add(
         "main",
         "memory",
