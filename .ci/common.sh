@@ -10,8 +10,9 @@ export PATH="$TOOLS/bin:$PATH:/usr/sbin"
 
 # Installs the Debian packages that are missing.
 apt_install() {
-    dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>&1 | grep -qvx installed || return 0
-    local root=()
+    local root=() present
+    present=$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed) || true
+    ((present < $#)) || return 0
     [ "$(id -u)" = 0 ] || root=(sudo)
     "${root[@]}" apt-get update -qq
     "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
