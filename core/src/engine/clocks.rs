@@ -127,7 +127,7 @@ impl Clocks {
 
 impl Core<'_> {
     /// Runs the read clock only while it is the peer that we wait for.
-    #[inline]
+    #[cfg_attr(feature = "fast-paths", inline)]
     pub fn update_read_clock(&mut self, at: usize) {
         let slot = &self.slots[at];
         let ours = slot.paused || slot.wait.is_some() || !slot.job.is_none();
@@ -229,6 +229,8 @@ impl Core<'_> {
     }
 
     pub fn on_probe(&mut self, at: usize, backlog: Backlog) {
+        // A receive that has completed since the probe was issued may have been progress.
+        self.update_read_clock(at);
         let slot = &mut self.slots[at];
         finish(&mut slot.probe, Step::Idle);
         let acked = slot.written.wrapping_sub(backlog.unacked as u32);

@@ -63,7 +63,8 @@ pub enum Op<'m> {
     /// Send an end of input, and keep reading. No send is outstanding, and none follows. If it
     /// has to wait for the peer to read, as TLS's does, it is timed like a send.
     ShutdownWrite(ConnId),
-    /// Say what the transport is holding, before the engine judges the peer to be stalled.
+    /// Say what the transport is holding, before the engine judges the peer to be stalled. Look
+    /// first, then complete any of its receives and sends that have finished, and then this.
     Probe(ConnId),
     /// Make the connection's other outstanding operations complete soon, with any result.
     Cancel(ConnId),

@@ -103,7 +103,8 @@ pub(crate) trait Driver<'m> {
     /// [`Waker`] rings, a signal arrives or `timeout` passes. It completes nothing.
     fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()>;
 
-    /// Completes what has finished: a bounded amount for each connection.
+    /// Completes all that had finished before the last wait, and at most a bounded amount more for
+    /// each connection.
     fn reap(&mut self, port: &mut impl Port<'m>);
 }
 

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use millpond_core::engine::Job;
-use millpond_core::io::{Done, Op, Port};
-use millpond_core::{Engine, Handler, Instant, Opened, Origin};
+use millpond_core::io::{Backlog, Done, Op, Port};
+use millpond_core::{ConnId, Engine, Handler, Instant, Opened, Origin};
 use socket2::Socket;
 
 use super::Shared;
@@ -43,6 +43,8 @@ pub(super) struct EventLoop<'t, 'm, D, H: Handler<M>, M> {
     mailbox: Mailbox<'m, M>,
     clients: Vec<Client>,
     jobs: Vec<Job<'m, H::Session>>,
+    /// What probes have seen, until the engine is told.
+    probes: Vec<(ConnId, Backlog)>,
     stage: Stage,
     /// When the driver's alarm goes off, or last did.
     alarm: Instant,
@@ -79,6 +81,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             mailbox: Mailbox::new(shared, lane),
             clients: Vec::with_capacity(capacity.connections),
             jobs: Vec::with_capacity(capacity.jobs),
+            probes: Vec::with_capacity(capacity.connections),
             stage: Stage::Serving,
             alarm: Instant::ZERO,
             team,
@@ -199,10 +202,25 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
     }
 
     fn submit(&mut self) -> io::Result<()> {
-        let Self { engine, driver, dialer, .. } = self;
+        loop {
+            self.start_operations()?;
+            if self.probes.is_empty() {
+                return Ok(());
+            }
+            // A socket no longer shows the bytes that a finished operation has moved, so the
+            // engine must hear of those before it judges a peer by what a probe saw.
+            self.look_around()?;
+            for (conn, backlog) in self.probes.drain(..) {
+                self.engine.complete(Done::Probe { conn, backlog });
+            }
+        }
+    }
+
+    fn start_operations(&mut self) -> io::Result<()> {
         // Sends that answer no receive, as in a broadcast, and how many call for a look at the input.
         let (mut fan_out, mut look_at) = (0, FIRST_LOOK);
-        while let Some(op) = engine.poll_op() {
+        while let Some(op) = self.engine.poll_op() {
+            let Self { engine, driver, dialer, probes, .. } = self;
             fan_out +=
                 i32::from(matches!(op, Op::Send(_))) - i32::from(matches!(op, Op::Recv { .. }));
             match op {
@@ -210,9 +228,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
                 Op::Send(conn) => driver.send(conn, engine),
                 Op::Connect { conn, target } => dialer.start(conn, target, driver, engine),
                 Op::ShutdownWrite(conn) => driver.shutdown_write(conn, engine),
-                Op::Probe(conn) => {
-                    engine.complete(Done::Probe { conn, backlog: driver.probe(conn) })
-                }
+                Op::Probe(conn) => probes.push((conn, driver.probe(conn))),
                 Op::Cancel(conn) => {
                     dialer.cancel(conn, engine);
                     driver.cancel(conn, engine);
@@ -222,12 +238,18 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             }
             if fan_out == look_at {
                 look_at = look_at.saturating_mul(2);
-                driver.wait(Some(Duration::ZERO), engine)?;
-                driver.reap(engine);
-                // That may also have found a client or a connect, which the next turn takes in.
-                self.team.shared.directory.lanes[self.lane].bell.ring();
+                self.look_around()?;
             }
         }
+        Ok(())
+    }
+
+    /// Completes what has finished, in the middle of a turn.
+    fn look_around(&mut self) -> io::Result<()> {
+        self.driver.wait(Some(Duration::ZERO), &mut self.engine)?;
+        self.driver.reap(&mut self.engine);
+        // That may also have found a client or a connect, which the next turn takes in.
+        self.team.shared.directory.lanes[self.lane].bell.ring();
         Ok(())
     }
 

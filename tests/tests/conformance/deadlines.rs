@@ -1,10 +1,11 @@
 //! Peers that stall are closed, and peers that are slow or held up are not.
 
 use std::io::Write;
+use std::sync::{Arc, Barrier};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use millpond::CloseReason;
+use millpond::{CloseReason, handler_fn};
 
 use crate::harness::{FOREVER, KIB, MIB, Setup, eventually, framed, millis, scaled};
 use crate::obedient::{Obedient, assert_downloads, filler};
@@ -15,6 +16,7 @@ every_setup! {
     a_slow_but_steady_reader_is_not_closed,
     a_slow_but_steady_sender_is_not_closed,
     a_pause_longer_than_every_deadline_closes_nothing,
+    bytes_that_arrive_in_a_slow_turn_are_in_time,
     a_stalled_holder_gives_way_to_a_client_that_needs_its_memory,
 }
 
@@ -78,6 +80,46 @@ fn a_pause_longer_than_every_deadline_closes_nothing(setup: Setup) {
     client.write_all(&wire[9..]).unwrap();
     server.handle.post(server.opens(1)[0], ()).unwrap();
     client.assert_reads(&wire);
+}
+
+/// Hooks hold the thread past a deadline. By the verdict a receive may have taken the peer's bytes
+/// from its socket: one that was reaped in that turn, or one that ended during the reaping.
+fn bytes_that_arrive_in_a_slow_turn_are_in_time(setup: Setup) {
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    let gate = Arc::new(Barrier::new(2));
+    let hooks_gate = Arc::clone(&gate);
+    let holding = handler_fn(move |conn, frame| {
+        if frame == b"hold" {
+            hooks_gate.wait();
+            hooks_gate.wait();
+        }
+        conn.send(frame)
+    });
+    let server = setup.serve(setup.builder().io_threads(1).frame_timeout(TIMEOUT), holding);
+    let [mut early, mut late, mut first, mut second] = [(); 4].map(|()| server.connect());
+    let wire = framed(filler(0, 40 * KIB));
+    let (start, rest) = wire.split_at(39 * KIB);
+    early.write_all(start).unwrap();
+    late.write_all(start).unwrap();
+    let begun = 2 * start.len() as u64;
+    eventually("both frames are begun", || server.handle.metrics().received_bytes == begun);
+
+    first.send(b"hold");
+    gate.wait();
+    early.write_all(rest).unwrap();
+    second.send(b"hold");
+    thread::sleep(TIMEOUT + millis(100));
+    gate.wait();
+
+    gate.wait();
+    let sent = late.write_all(rest);
+    thread::sleep(millis(100));
+    gate.wait();
+
+    early.assert_reads(&wire);
+    sent.unwrap();
+    late.assert_reads(&wire);
+    assert_eq!(server.closes(0), []);
 }
 
 fn a_stalled_holder_gives_way_to_a_client_that_needs_its_memory(setup: Setup) {

@@ -138,8 +138,15 @@ impl<R> Queue<R> {
         }
     }
 
-    /// Takes a batch of packets. It sleeps only if no request has ended.
-    pub fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+    /// Takes the packets that have come. It sleeps only if no request has ended.
+    pub fn wait(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
+        while self.take_packets(timeout)? == MOST_PACKETS {
+            timeout = Some(Duration::ZERO);
+        }
+        Ok(())
+    }
+
+    fn take_packets(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
         // Rounding down would spin through a deadline's last millisecond.
         let round_up = |timeout: Duration| timeout.as_nanos().div_ceil(1_000_000);
         let millis = match timeout {
@@ -154,7 +161,7 @@ impl<R> Queue<R> {
             GetQueuedCompletionStatusEx(port, packets.as_mut_ptr(), room, &mut count, millis, 0)
         };
         match check(taken != 0) {
-            Err(error) if error.raw_os_error() == Some(win::WAIT_TIMEOUT as i32) => return Ok(()),
+            Err(error) if error.raw_os_error() == Some(win::WAIT_TIMEOUT as i32) => return Ok(0),
             result => result?,
         }
         for packet in packets[..count as usize].iter().filter(|it| !it.lpOverlapped.is_null()) {
@@ -169,7 +176,7 @@ impl<R> Queue<R> {
             };
             self.ended.push_back((index as u32, result));
         }
-        Ok(())
+        Ok(count as usize)
     }
 
     /// How many requests have ended, and are not yet popped.

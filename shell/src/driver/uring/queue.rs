@@ -155,7 +155,8 @@ impl Queue {
 
     #[inline]
     pub fn pop(&mut self) -> Option<cqueue::Entry> {
-        let completion = self.ring.completion().next()?;
+        let next = self.ring.completion().next();
+        let completion = next.or_else(|| self.next_overflowed())?;
         self.outstanding -= usize::from(!cqueue::more(completion.flags()));
         Some(completion)
     }
@@ -173,6 +174,13 @@ impl Queue {
             }
             std::iter::from_fn(|| self.pop()).for_each(&mut on_completion);
         }
+    }
+
+    /// A failure to fetch them is met again by the next wait.
+    fn next_overflowed(&mut self) -> Option<cqueue::Entry> {
+        self.ring.submission().cq_overflow().then_some(())?;
+        self.wait(Some(Duration::ZERO)).ok()?;
+        self.ring.completion().next()
     }
 
     #[cold]
