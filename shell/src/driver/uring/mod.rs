@@ -71,6 +71,8 @@ struct Stream {
     registered: bool,
     /// A bit for each kind of request that is outstanding.
     outstanding: u8,
+    /// Its receive stands although the engine is not asking.
+    spared: bool,
     allowance: Allowance,
     /// The engine's send waits for the socket to become writable.
     blocked: bool,
@@ -408,6 +410,7 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     fn close(&mut self, conn: ConnId, reset: bool) {
+        self.stop_sparing(conn);
         self.cancel_requests(conn, &[Kind::Standing, Kind::Writable, Kind::Hangup]);
         let stream = self.streams.at(conn.slot());
         stream.outstanding = 0;

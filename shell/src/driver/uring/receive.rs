@@ -2,9 +2,12 @@
 //!
 //! A receive takes a provided block only when bytes arrive. A single-shot one keeps backpressure,
 //! but arming it costs a twentieth of a small exchange. So a connection has a *standing* multishot
-//! receive, which ends after a limited number of bytes and is cancelled as soon as the engine stops
+//! receive, which ends after a limited number of bytes and is cancelled when the engine stops
 //! asking. What it brings meanwhile waits here. A connection that floods or is held up goes over to
 //! single-shot receives until it is steady again.
+//!
+//! While a request is with a worker, its client is usually silent. So a limited number of standing
+//! receives are *spared*: they are cancelled only once they bring something unasked.
 //!
 //! A multishot receive that has read the last bytes waits for another wake-up, so it can miss a
 //! reset that came together with them. A send finds such a reset. A connection that sends nothing
@@ -42,8 +45,10 @@ pub(super) struct Receives<'m> {
     early: Slab<Arrival<'m>>,
     /// Receives that found every provided block taken, oldest first.
     starved: VecDeque<ConnId>,
-    /// Those whose standing receive has answered the engine in this turn.
+    /// Those whose standing receive has answered the engine in this turn, or is no longer spared.
     answered: Vec<ConnId>,
+    /// How many more may be spared. Each could come to hold a block for as long as it is held up.
+    spares: usize,
     /// Before Linux 6.17 a multishot receive cannot be limited, and asking for that fails.
     can_stand: bool,
     block_size: u32,
@@ -88,7 +93,8 @@ impl Receives<'_> {
             lent: Slab::with_capacity(capacity.connections),
             early: Slab::with_capacity(arrivals),
             starved: VecDeque::with_capacity(capacity.connections),
-            answered: Vec::with_capacity(arrivals),
+            answered: Vec::with_capacity(arrivals + capacity.receive.count),
+            spares: capacity.receive.count / 4,
             can_stand: true,
             block_size: capacity.receive.size as u32,
         }
@@ -108,6 +114,7 @@ impl<'m> Uring<'m> {
         into: Option<Block<'m>>,
         port: &mut impl Port<'m>,
     ) {
+        self.stop_sparing(conn);
         let receiver = &mut self.streams.at(conn.slot()).receiver;
         (receiver.seq, receiver.wanted) = (seq, true);
         receiver.lent = into.and_then(|block| Key::new(self.receives.lent.insert(block)));
@@ -152,6 +159,7 @@ impl<'m> Uring<'m> {
                 let last = std::iter::successors(first, |key| early[key.get()].next).last();
                 let key = Key::new(early.insert(arrival));
                 *last.map_or(&mut receiver.early, |last| &mut early[last.get()].next) = key;
+                self.stop_sparing(conn);
             }
             _ => {
                 receiver.unsteady = if receiver.readable {
@@ -198,12 +206,35 @@ impl<'m> Uring<'m> {
             if stream.conn() != conn || stream.outstanding & Kind::Standing.bit() == 0 {
                 continue;
             }
-            if stream.receiver.wanted && (stream.receiver.replied || self.watch_for_hangup(conn)) {
-                continue;
+            let Receiver { wanted, replied, early, .. } = stream.receiver;
+            let stays = if wanted {
+                replied || self.watch_for_hangup(conn)
+            } else {
+                early.is_none() && self.spare(conn)
+            };
+            if !stays {
+                self.streams.at(conn.slot()).receiver.unsteady = STEADY_AFTER;
+                self.cancel_requests(conn, &[Kind::Standing]);
             }
-            self.streams.at(conn.slot()).receiver.unsteady = STEADY_AFTER;
-            self.cancel_requests(conn, &[Kind::Standing]);
         }
+    }
+
+    /// Has a spared receive looked at again before the next wait.
+    #[inline]
+    pub(super) fn stop_sparing(&mut self, conn: ConnId) {
+        if std::mem::take(&mut self.streams.at(conn.slot()).spared) {
+            self.receives.spares += 1;
+            self.receives.answered.push(conn);
+        }
+    }
+
+    fn spare(&mut self, conn: ConnId) -> bool {
+        let (stream, receives) = (self.streams.at(conn.slot()), &mut self.receives);
+        if !stream.spared && receives.spares > 0 && receives.early.len() < MOST_EARLY {
+            stream.spared = true;
+            receives.spares -= 1;
+        }
+        stream.spared
     }
 
     /// A single-shot receive looks at the socket before it waits, and so finds what has happened.

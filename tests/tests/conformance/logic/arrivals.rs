@@ -5,13 +5,14 @@ use std::io::Write;
 use millpond::{CloseReason, Conn, IoError};
 
 use super::gate::Gate;
-use crate::harness::{Client, KIB, Setup, eventually, framed, millis, noise};
+use crate::harness::{Client, KIB, MIB, Setup, eventually, framed, millis, noise};
 use crate::obedient::Obedient;
 
 every_driver! {
     reset_behind_a_new_clients_only_frame_is_noticed,
     reset_behind_a_frame_that_gets_no_reply_is_noticed,
     pieces_that_arrive_during_a_pause_keep_their_order,
+    pieces_that_arrive_during_pauses_leave_receive_blocks_for_others,
     input_behind_an_abort_never_reaches_the_next_client,
     large_frame_after_small_ones_arrives_whole,
 }
@@ -64,6 +65,21 @@ fn pieces_that_arrive_during_a_pause_keep_their_order(setup: Setup) {
         client.assert_silent_for(millis(2));
         server.handle.post(id, ()).unwrap();
         client.assert_reads(&wire);
+    }
+}
+
+fn pieces_that_arrive_during_pauses_leave_receive_blocks_for_others(setup: Setup) {
+    let server = setup.serve(setup.builder().memory(32 * MIB).max_frame(KIB), Obedient);
+    let mut clients: Vec<_> = (0..200).map(|_| server.connect_with_id()).collect();
+    clients.iter_mut().for_each(|(client, _)| client.send(b"pause"));
+    eventually("all are paused", || server.handle.metrics().pauses == 200);
+    clients.iter_mut().for_each(|(client, _)| client.send(b"a piece"));
+    settle_in(&mut server.connect());
+    let blocks = server.handle.metrics().receive;
+    assert!(blocks.peak < blocks.capacity, "the paused clients took them all: {blocks:?}");
+    for (client, id) in &mut clients {
+        server.handle.post(*id, ()).unwrap();
+        assert_eq!(client.recv(), b"a piece");
     }
 }
 
