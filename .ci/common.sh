@@ -7,6 +7,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TOOLS=${MILLPOND_CI_TOOLS:-${TMPDIR:-/tmp}/millpond-ci}
 mkdir -p "$TOOLS"
 export PATH="$TOOLS/bin:$PATH:/usr/sbin"
+# Each build is made once, so keeping its state would only cost time.
+export CARGO_INCREMENTAL=0
 
 # Installs the Debian packages that are missing.
 apt_install() {

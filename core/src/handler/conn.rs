@@ -152,6 +152,9 @@ impl Conn<'_, '_> {
     ///
     /// Memory is sized at start: a frame of the new framing must fit in what a largest frame of
     /// the server's own takes, plus a margin for a larger header.
+    ///
+    /// To switch from a timer or a message, [`pause`](Self::pause) in the frame hook first. Input
+    /// that has already arrived may otherwise be decoded only when more comes.
     pub fn set_framing(&mut self, framing: &'static dyn Framing) {
         let this = &mut self.0;
         this.flush();
