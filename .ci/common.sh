@@ -7,19 +7,26 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TOOLS=${MILLPOND_CI_TOOLS:-${TMPDIR:-/tmp}/millpond-ci}
 mkdir -p "$TOOLS"
 export PATH="$TOOLS/bin:$PATH:/usr/sbin"
-# Each build is made once, so keeping its state would only cost time.
-export CARGO_INCREMENTAL=0
+# Each build is made once and never debugged, so these would only cost time.
+export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=0
+
+# Two steps may run at once, but only one may install.
+take_turn() {
+    exec 9>"$TOOLS/install.lock"
+    flock 9
+}
 
 # Installs the Debian packages that are missing.
-apt_install() {
+apt_install() (
     local root=() present
+    take_turn
     present=$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed) || true
     ((present < $#)) || return 0
     [ "$(id -u)" = 0 ] || root=(sudo)
     "${root[@]}" apt-get update -qq
     "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -y -qq --no-install-recommends "$@" >/dev/null
-}
+        apt-get install -y -qq --no-install-recommends "$@" >/dev/null 9>&-
+)
 
 # Runs cargo with the standard library's source at hand, for -Zbuild-std and other targets.
 xcargo() {
@@ -28,8 +35,11 @@ xcargo() {
     if [ ! -d "$source" ]; then
         version=$(rustc --version | cut -d' ' -f2)
         source=$TOOLS/rust-src-$version/lib/rustlib/src/rust/library
-        [ -d "$source" ] || micromamba create -q -y -p "$TOOLS/rust-src-$version" \
-            -c conda-forge --no-deps "rust-src=$version" >/dev/null
+        (
+            take_turn
+            [ -d "$source" ] || micromamba create -q -y -p "$TOOLS/rust-src-$version" \
+                -c conda-forge --no-deps "rust-src=$version" >/dev/null
+        )
     fi
     __CARGO_TESTS_ONLY_SRC_ROOT=$source RUSTC_BOOTSTRAP=1 cargo "$@"
 }

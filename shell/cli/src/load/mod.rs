@@ -105,7 +105,8 @@ fn show_progress(duration: Duration, frames: &AtomicU64, finished: impl Fn() -> 
         let now = (Instant::now(), frames.load(Relaxed));
         let rate = (now.1 - last.1) as f64 / (now.0 - last.0).as_secs_f64();
         let rate = (rate as u64).separate_with_commas();
-        eprint!("\r{:WIDTH$}", format!("{:.0?} of {duration:?}  {rate} frames/s", start.elapsed()));
+        let seconds = start.elapsed().as_secs();
+        eprint!("\r{:WIDTH$}", format!("{seconds}s of {duration:?}  {rate} frames/s"));
         last = now;
     }
     eprint!("\r{:WIDTH$}\r", "");

@@ -49,7 +49,7 @@ pub fn draw(path: &Path, rows: &[Bars]) -> Result<(), Box<dyn Error>> {
             bars.clone().map(|(x, y)| Rectangle::new([(x, 0.0), (x + 0.26, y)], colour.filled()));
         chart.draw_series(shapes)?.label(label).legend(key);
         let figure = |(x, y)| {
-            EmptyElement::at((x, y)) + Text::new(format!("{y:.2}"), (0, -13), ("sans-serif", 14))
+            EmptyElement::at((x, y)) + Text::new(format!("{y:.2}"), (1, -12), ("sans-serif", 12))
         };
         chart.draw_series(bars.skip(if place == 0 { rows.len() } else { 0 }).map(figure))?;
     }
