@@ -25,6 +25,7 @@ impl Served {
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let banner: Vec<_> =
             lines.take(3 + usize::from(args.contains("--metrics"))).map(Result::unwrap).collect();
+        assert!(!banner.is_empty(), "{:?}", child.wait_with_output());
         let address = banner[0].strip_prefix("listening on ").unwrap().into();
         Self { child, banner, address }
     }
@@ -259,6 +260,20 @@ mod unix {
             assert_eq!(read_line(&stream), "");
             assert_eq!(server.child.wait().unwrap().code(), Some(0));
         }
+    }
+
+    #[test]
+    fn a_killed_server_can_be_started_again_at_once() {
+        let path = std::env::temp_dir().join(format!("millpond-killed-{}", std::process::id()));
+        for mut address in ["127.0.0.1:0".into(), format!("unix:{}", path.display())] {
+            for _ in 0..8 {
+                let server = Served::start(&format!("echo --listen {address}"));
+                // It must be waiting for clients by the time that it is killed.
+                std::thread::sleep(Duration::from_millis(50));
+                address.clone_from(&server.address);
+            }
+        }
+        std::fs::remove_file(path).unwrap();
     }
 
     #[test]

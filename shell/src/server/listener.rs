@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use millpond_core::framing::Framing;
@@ -102,7 +103,8 @@ impl Listener {
             Source::Tcp(addresses) => (bind_tcp(addresses)?, None),
             #[cfg(unix)]
             Source::Unix(path) => {
-                (bind_unix(&path).map_err(|error| explain(&path.display(), error))?, Some(path))
+                let socket = once_free(|| bind_unix(&path));
+                (socket.map_err(|error| explain(&path.display(), error))?, Some(path))
             }
             Source::Open(socket) => (socket, None),
         };
@@ -170,7 +172,7 @@ fn bind_tcp(addresses: io::Result<Vec<SocketAddr>>) -> io::Result<Socket> {
     let mut failure =
         io::Error::new(io::ErrorKind::InvalidInput, "the name to listen on has no address");
     for address in addresses.map_err(|error| explain(&"that address", error))? {
-        match bind(address) {
+        match once_free(|| bind(address)) {
             Ok(socket) => return Ok(socket),
             // Moving on to the name's next address would hide that a server is running already.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
@@ -200,6 +202,17 @@ fn bind_unix(path: &std::path::Path) -> io::Result<Socket> {
     }
     let socket = new_socket()?;
     socket.bind(&address).map(|()| socket)
+}
+
+/// The io_uring of a server that was killed holds its listeners for some milliseconds more.
+fn once_free(bind: impl Fn() -> io::Result<Socket>) -> io::Result<Socket> {
+    for pause in [10, 20, 40, 80, 150, 200].map(Duration::from_millis) {
+        match bind() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => std::thread::sleep(pause),
+            result => return result,
+        }
+    }
+    bind()
 }
 
 fn explain(address: &dyn fmt::Display, error: io::Error) -> io::Error {
