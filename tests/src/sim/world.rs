@@ -296,7 +296,10 @@ impl<'m> World<'m> {
         let mut still_leaps = 0;
         while still_leaps < 4 {
             let progress = |model: &Model| -> usize {
-                let steps = |peer: &Peer| peer.handled + usize::from(peer.socket.closed);
+                // An evicted peer is closed only once its last job's mail has found room.
+                let steps = |Peer { handled, socket, .. }: &Peer| {
+                    handled + usize::from(socket.cancelled) + usize::from(socket.closed)
+                };
                 model.peers.iter().map(steps).sum()
             };
             let (before, count) = {
