@@ -8,7 +8,7 @@ TOOLS=${MILLPOND_CI_TOOLS:-${TMPDIR:-/tmp}/millpond-ci}
 mkdir -p "$TOOLS"
 export PATH="$TOOLS/bin:$PATH:/usr/sbin"
 # Each build is made once and never debugged, so these would only cost time.
-export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=0
+export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=0 RUST_BACKTRACE=0
 
 # Two steps may run at once, but only one may install.
 take_turn() {
