@@ -11,6 +11,7 @@ mod runtimes;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
+use millpond::Backend;
 use socket2::{Domain, Socket, Type};
 
 /// A receive that is smaller than a client's batch would cost a second send.
@@ -34,7 +35,8 @@ fn main() {
         ("compio", "echo") => runtimes::on_compio(listen(address)),
         ("ringline", "echo") => runtimes::on_ringline(address),
         ("tokio", service) => on_tokio::serve(listen(address), service, rest),
-        ("millpond", interface) => on_millpond::serve(address, interface),
+        ("millpond", interface) => on_millpond::serve(address, interface, Backend::Uring),
+        ("millpond-mio", interface) => on_millpond::serve(address, interface, Backend::Mio),
         _ => panic!("{name} has no {service}"),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use millpond::{Conn, Error, Handler, LengthField, Server};
+use millpond::{Backend, Conn, Error, Handler, LengthField, Server};
 
 /// Keeps a session, and sends from parts.
 struct Counting;
@@ -17,9 +17,9 @@ impl Handler for Counting {
     }
 }
 
-pub fn serve(address: SocketAddr, interface: &str) {
-    let server =
-        Server::builder().framing(LengthField::U32_BE).io_threads(1).bind(address).unwrap();
+pub fn serve(address: SocketAddr, interface: &str, backend: Backend) {
+    let builder = Server::builder().backend(backend).framing(LengthField::U32_BE).io_threads(1);
+    let server = builder.bind(address).unwrap();
     let handle = server.handle();
     let result = match interface {
         "closure" => server.run(|conn, frame| conn.send(frame)),

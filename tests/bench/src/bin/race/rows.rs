@@ -121,6 +121,10 @@ pub fn all() -> Vec<Row> {
     ] {
         let others = ["closure", "handler", "handle"]
             .map(|interface| (interface, peer("millpond", interface)));
+        let on_mio =
+            [("closure-mio", "closure"), ("handler-mio", "handler"), ("handle-mio", "handle")]
+                .map(|(name, interface)| (name, peer("millpond-mio", interface)));
+        let others = others.into_iter().chain(on_mio);
         add(
             "interfaces",
             name,
