@@ -64,11 +64,15 @@ pub(crate) fn set_exclusive_address(socket: &Socket) -> io::Result<()> {
 /// Checks a read's count. Wine 8 reads a reset as the end of the input, and only a poll tells
 /// them apart.
 pub(super) fn confirm_read(socket: &Socket, count: usize) -> io::Result<usize> {
+    let reset = count == 0 && has_failed(socket);
+    if reset { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(count) }
+}
+
+/// Polls the socket for an error, without waiting.
+pub(super) fn has_failed(socket: &Socket) -> bool {
     let mut poll = WSAPOLLFD { fd: raw(socket), events: POLLRDNORM, revents: 0 };
     // SAFETY: it is given one entry, and does not wait.
-    let reset =
-        count == 0 && unsafe { WSAPoll(&mut poll, 1, 0) } > 0 && poll.revents & POLLERR != 0;
-    if reset { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(count) }
+    unsafe { WSAPoll(&mut poll, 1, 0) > 0 && poll.revents & POLLERR != 0 }
 }
 
 /// Sets an option at the socket level.

@@ -6,7 +6,7 @@ use std::thread;
 
 use millpond::{CloseReason, Conn, ConnId, Error, IoError};
 
-use crate::harness::{FOREVER, KIB, MIB, Setup, framed, millis};
+use crate::harness::{FOREVER, KIB, MIB, Setup, framed, millis, scaled};
 use crate::obedient::{Obedient, assert_downloads, filler};
 
 every_setup! {
@@ -19,6 +19,7 @@ every_setup! {
     a_peer_that_never_closes_is_dropped_after_the_linger,
     an_abort_is_a_reset,
     a_peers_reset_frees_its_slot,
+    a_reset_is_noticed_at_any_point_of_a_send,
 }
 
 fn a_late_reply_never_reaches_the_slots_next_client(setup: Setup) {
@@ -126,4 +127,16 @@ fn a_peers_reset_frees_its_slot(setup: Setup) {
         assert_eq!(server.closes(number + 1)[number], CloseReason::Io(IoError::Reset));
     }
     server.connect().assert_echoes(b"the slot is free");
+}
+
+fn a_reset_is_noticed_at_any_point_of_a_send(setup: Setup) {
+    let server = setup.serve(setup.builder().write_timeout(FOREVER), Obedient);
+    // The point that matters, as a blocked send goes on, is rarely hit. Wine can lose a reset there.
+    for round in 0..scaled(24, 400) {
+        let mut client = server.connect_narrow();
+        client.ask(b"download");
+        (0..round % 8).for_each(|_| drop(client.recv()));
+        client.reset();
+        assert_eq!(server.closes(round + 1)[round], CloseReason::Io(IoError::Reset));
+    }
 }

@@ -8,6 +8,7 @@ mod listener;
 mod queue;
 #[cfg(test)]
 mod tests;
+mod wine;
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -27,8 +28,9 @@ use windows_sys::core::GUID;
 use self::listener::{Accept, Listener};
 pub(super) use self::queue::CompletionPort;
 use self::queue::{Joined, Queue};
+use self::wine::Reminder;
 use super::socket::{self, classify};
-use super::winsock::{Gauge, confirm_read, query, raw, set_option};
+use super::winsock::{Gauge, confirm_read, has_failed, query, raw, set_option};
 use super::{BySlot, Driver};
 
 const MOST_SLICES: usize = 64;
@@ -38,6 +40,7 @@ pub(super) struct Iocp<'m> {
     listeners: Vec<Listener>,
     streams: BySlot<Stream>,
     connects: Vec<(ConnId, io::Result<()>)>,
+    reminder: Reminder,
 }
 
 struct Stream {
@@ -70,6 +73,7 @@ impl<'m> Iocp<'m> {
             listeners: Vec::new(),
             streams: BySlot::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
+            reminder: Reminder::new(),
         }
     }
 
@@ -80,6 +84,29 @@ impl<'m> Iocp<'m> {
             socket::reset_on_close(&socket);
             error
         })
+    }
+
+    fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        if self.reminder.take_due() {
+            self.remind_wine();
+        }
+        self.queue.wait(self.reminder.limit(timeout))
+    }
+
+    /// A poll makes Wine pass on a reset that it has seen. A cancel has to be repeated.
+    fn remind_wine(&mut self) {
+        for request in self.queue.requests() {
+            let (&Request::Recv { conn, .. } | &Request::Send(conn)) = request else { continue };
+            let Stream { socket: Ok(joined), cancelled, .. } = self.streams.at(conn.slot()) else {
+                continue;
+            };
+            match request {
+                _ if *cancelled => joined.cancel(),
+                Request::Recv { into: None, .. } => continue,
+                _ => _ = has_failed(&joined.socket),
+            }
+            self.reminder.set();
+        }
     }
 
     /// The one place where a request's result is reported, however it ended.
@@ -198,6 +225,9 @@ impl<'m> Driver<'m> for Iocp<'m> {
                 return port.complete(Done::Recv { conn, seq, block: into, result: Err(error) });
             }
         };
+        if into.is_some() {
+            self.reminder.set();
+        }
         // SAFETY: the request owns the block. Winsock copies the `WSABUF` before it returns, and
         // does not write the flags later.
         unsafe {
@@ -227,6 +257,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
             *buffer = WSABUF { len: part.len() as u32, buf: part.as_ptr().cast_mut() };
             used += 1;
         }
+        self.reminder.set();
         // SAFETY: a port keeps its output in place until the completion, and its memory outlives
         // this driver, which waits for every request when it is dropped. The array is copied.
         unsafe {
@@ -249,6 +280,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
 
     fn cancel(&mut self, conn: ConnId, _: &mut impl Port<'m>) {
         self.streams.at(conn.slot()).cancel();
+        self.reminder.set();
     }
 
     fn close(&mut self, conn: ConnId, reset: bool) {
@@ -256,7 +288,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
     }
 
     fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {
-        self.queue.wait(if self.connects.is_empty() { timeout } else { Some(Duration::ZERO) })
+        self.sleep(if self.connects.is_empty() { timeout } else { Some(Duration::ZERO) })
     }
 
     fn reap(&mut self, port: &mut impl Port<'m>) {
@@ -273,6 +305,7 @@ impl Drop for Iocp<'_> {
     fn drop(&mut self) {
         self.stop_listening();
         self.streams.0.iter_mut().for_each(Stream::cancel);
+        self.reminder.set();
         while !self.queue.is_idle() {
             match self.queue.pop() {
                 Some((Request::Accept(accept), result)) => {
@@ -280,7 +313,7 @@ impl Drop for Iocp<'_> {
                 }
                 Some(_) => {}
                 // Returning would free memory that the kernel may still write to.
-                None => self.queue.wait(None).unwrap_or_else(|_| std::process::abort()),
+                None => self.sleep(None).unwrap_or_else(|_| std::process::abort()),
             }
         }
         // Their output may be cut short, which must not look like its end.

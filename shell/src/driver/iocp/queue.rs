@@ -179,6 +179,11 @@ impl<R> Queue<R> {
         Ok(count as usize)
     }
 
+    /// The requests that are not yet popped.
+    pub fn requests(&self) -> impl Iterator<Item = &R> {
+        self.requests.iter().flatten()
+    }
+
     /// How many requests have ended, and are not yet popped.
     pub fn ended(&self) -> usize {
         self.ended.len()
