@@ -28,9 +28,9 @@ use windows_sys::core::GUID;
 use self::listener::{Accept, Listener};
 pub(super) use self::queue::CompletionPort;
 use self::queue::{Joined, Queue};
-use self::wine::Reminder;
+use self::wine::{Posting, Wine};
 use super::socket::{self, classify};
-use super::winsock::{Gauge, confirm_read, has_failed, query, raw, set_option};
+use super::winsock::{Gauge, confirm_read, query, raw, set_option};
 use super::{BySlot, Driver};
 
 const MOST_SLICES: usize = 64;
@@ -40,7 +40,7 @@ pub(super) struct Iocp<'m> {
     listeners: Vec<Listener>,
     streams: BySlot<Stream>,
     connects: Vec<(ConnId, io::Result<()>)>,
-    reminder: Reminder,
+    wine: Wine<'m>,
 }
 
 struct Stream {
@@ -48,6 +48,9 @@ struct Stream {
     socket: Result<Joined, IoError>,
     gauge: Gauge,
     cancelled: bool,
+    /// How many receives with blocks are posted.
+    blocks_out: u8,
+    posting: Posting,
 }
 
 /// What an `OVERLAPPED` record stands for. It owns what the kernel is using.
@@ -73,7 +76,7 @@ impl<'m> Iocp<'m> {
             listeners: Vec::new(),
             streams: BySlot::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
-            reminder: Reminder::new(),
+            wine: Wine::new(capacity),
         }
     }
 
@@ -87,25 +90,45 @@ impl<'m> Iocp<'m> {
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        if self.reminder.take_due() {
-            self.remind_wine();
-        }
-        self.queue.wait(self.reminder.limit(timeout))
+        let timeout = self.remind_wine(timeout);
+        self.queue.wait(timeout)
     }
 
-    /// A poll makes Wine pass on a reset that it has seen. A cancel has to be repeated.
-    fn remind_wine(&mut self) {
-        for request in self.queue.requests() {
-            let (&Request::Recv { conn, .. } | &Request::Send(conn)) = request else { continue };
-            let Stream { socket: Ok(joined), cancelled, .. } = self.streams.at(conn.slot()) else {
-                continue;
-            };
-            match request {
-                _ if *cancelled => joined.cancel(),
-                Request::Recv { into: None, .. } => continue,
-                _ => _ = has_failed(&joined.socket),
+    fn post_recv(
+        &mut self,
+        conn: ConnId,
+        seq: u16,
+        into: Option<Block<'m>>,
+        port: &mut impl Port<'m>,
+    ) {
+        let stream = self.streams.at(conn.slot());
+        let joined = match stream.usable() {
+            Ok(joined) => joined,
+            Err(error) => {
+                return port.complete(Done::Recv { conn, seq, block: into, result: Err(error) });
             }
-            self.reminder.set();
+        };
+        let has_block = into.is_some();
+        // SAFETY: the request owns the block. Winsock copies the `WSABUF` before it returns, and
+        // does not write the flags later.
+        unsafe {
+            self.queue.start(
+                joined,
+                Request::Recv { conn, seq, into },
+                |request, record, count| {
+                    let buffer = match request {
+                        Request::Recv { into: Some(block), .. } => {
+                            WSABUF { len: block.len() as u32, buf: block.as_mut_ptr() }
+                        }
+                        _ => WSABUF { len: 0, buf: null_mut() },
+                    };
+                    WSARecv(raw(&joined.socket), &buffer, 1, count, &mut 0, record, None) == 0
+                },
+            );
+        }
+        if has_block {
+            stream.blocks_out += 1;
+            self.wine.remind_later();
         }
     }
 
@@ -119,16 +142,19 @@ impl<'m> Iocp<'m> {
         match request {
             Request::Recv { conn, seq, into: None } if result.is_ok() => self.read(conn, seq, port),
             Request::Recv { conn, seq, into } => {
-                let result = match &self.streams.at(conn.slot()).socket {
+                let stream = self.streams.at(conn.slot());
+                stream.blocks_out -= u8::from(into.is_some());
+                let result = match &stream.socket {
                     Ok(joined) => result.and_then(|count| confirm_read(&joined.socket, count)),
                     Err(_) => result,
                 };
-                port.complete(Done::Recv {
-                    conn,
-                    seq,
-                    block: into,
-                    result: result.map_err(failure),
-                });
+                match (into, result.map_err(failure)) {
+                    (Some(block), Ok(0)) if stream.posting == Posting::Draining => {
+                        self.wine.hold(conn, seq, block)
+                    }
+                    (block, result) => port.complete(Done::Recv { conn, seq, block, result }),
+                }
+                self.post_held(conn, port);
             }
             // Wine 8 ends a waiting send like this when the peer's end of input arrives.
             Request::Send(conn) if matches!(result, Ok(0)) => self.send(conn, port),
@@ -154,7 +180,7 @@ impl<'m> Iocp<'m> {
             (Ok(Joined { socket, .. }), Some(bytes)) => match { socket }.read(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     block.into_iter().for_each(|block| port.put_block(block));
-                    return self.recv(conn, seq, None, port);
+                    return self.post_recv(conn, seq, None, port);
                 }
                 result => result.and_then(|count| confirm_read(socket, count)).map_err(failure),
             },
@@ -188,7 +214,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
     fn attach(&mut self, conn: ConnId, socket: Socket, _: super::Source) {
         let gauge = Gauge::new(&socket);
         let socket = self.join(socket).map_err(failure);
-        *self.streams.at(conn.slot()) = Stream { socket, gauge, cancelled: false };
+        *self.streams.at(conn.slot()) = Stream { socket, gauge, ..Stream::default() };
     }
 
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
@@ -219,31 +245,12 @@ impl<'m> Driver<'m> for Iocp<'m> {
     }
 
     fn recv(&mut self, conn: ConnId, seq: u16, into: Option<Block<'m>>, port: &mut impl Port<'m>) {
-        let joined = match self.streams.at(conn.slot()).usable() {
-            Ok(joined) => joined,
-            Err(error) => {
-                return port.complete(Done::Recv { conn, seq, block: into, result: Err(error) });
+        match into {
+            Some(block) if self.streams.at(conn.slot()).posting != Posting::Together => {
+                self.wine.hold(conn, seq, block);
+                self.post_held(conn, port);
             }
-        };
-        if into.is_some() {
-            self.reminder.set();
-        }
-        // SAFETY: the request owns the block. Winsock copies the `WSABUF` before it returns, and
-        // does not write the flags later.
-        unsafe {
-            self.queue.start(
-                joined,
-                Request::Recv { conn, seq, into },
-                |request, record, count| {
-                    let buffer = match request {
-                        Request::Recv { into: Some(block), .. } => {
-                            WSABUF { len: block.len() as u32, buf: block.as_mut_ptr() }
-                        }
-                        _ => WSABUF { len: 0, buf: null_mut() },
-                    };
-                    WSARecv(raw(&joined.socket), &buffer, 1, count, &mut 0, record, None) == 0
-                },
-            );
+            into => self.post_recv(conn, seq, into, port),
         }
     }
 
@@ -257,7 +264,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
             *buffer = WSABUF { len: part.len() as u32, buf: part.as_ptr().cast_mut() };
             used += 1;
         }
-        self.reminder.set();
+        self.wine.remind_later();
         // SAFETY: a port keeps its output in place until the completion, and its memory outlives
         // this driver, which waits for every request when it is dropped. The array is copied.
         unsafe {
@@ -268,8 +275,9 @@ impl<'m> Driver<'m> for Iocp<'m> {
     }
 
     fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
-        let joined = self.streams.at(conn.slot()).usable();
-        let result = joined.and_then(|joined| socket::shutdown_write(&joined.socket));
+        let stream = self.streams.at(conn.slot());
+        self.wine.on_shutdown(stream);
+        let result = stream.usable().and_then(|joined| socket::shutdown_write(&joined.socket));
         port.complete(Done::ShutdownWrite { conn, result });
     }
 
@@ -280,7 +288,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
 
     fn cancel(&mut self, conn: ConnId, _: &mut impl Port<'m>) {
         self.streams.at(conn.slot()).cancel();
-        self.reminder.set();
+        self.wine.remind_later();
     }
 
     fn close(&mut self, conn: ConnId, reset: bool) {
@@ -305,7 +313,7 @@ impl Drop for Iocp<'_> {
     fn drop(&mut self) {
         self.stop_listening();
         self.streams.0.iter_mut().for_each(Stream::cancel);
-        self.reminder.set();
+        self.wine.remind_later();
         while !self.queue.is_idle() {
             match self.queue.pop() {
                 Some((Request::Accept(accept), result)) => {
@@ -350,7 +358,13 @@ impl Stream {
 
 impl Default for Stream {
     fn default() -> Self {
-        Self { socket: Err(IoError::Reset), gauge: Gauge::default(), cancelled: false }
+        Self {
+            socket: Err(IoError::Reset),
+            gauge: Gauge::default(),
+            cancelled: false,
+            blocks_out: 0,
+            posting: Posting::Together,
+        }
     }
 }
 

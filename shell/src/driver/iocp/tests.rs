@@ -1,7 +1,7 @@
 //! What only this driver does, seen through a port that records its completions.
 
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::time::Instant;
 
 use millpond_core::pool::{BlockPool, BlockRecord};
@@ -110,7 +110,7 @@ impl Rig {
             other => panic!("{other:?}"),
         });
         let mut receives: Vec<_> = receives.collect();
-        receives.sort_by_key(|&(seq, _)| seq);
+        receives.sort_by_key(|&(seq, _)| seq as i16);
         receives.into_iter().map(|(_, result)| result).collect()
     }
 
@@ -152,6 +152,23 @@ fn outstanding_receives_are_filled_in_the_order_of_their_numbers() {
     (0..Iocp::RECEIVE_DEPTH.into()).for_each(|seq| rig.recv_into_block(seq));
     client.write_all(b"aaaabbbbccccdddd").unwrap();
     assert_eq!(rig.received(4), [b"aaaa", b"bbbb", b"cccc", b"dddd"].map(|part| Ok(part.to_vec())));
+}
+
+#[test]
+fn no_receive_ends_the_input_early_once_both_directions_are_shut() {
+    for _ in 0..50 {
+        let (mut rig, mut client) = Rig::connected();
+        // The numbers wrap on the way.
+        let numbers = (0..6).map(|number| (u16::MAX - 1).wrapping_add(number));
+        numbers.clone().take(4).for_each(|seq| rig.recv_into_block(seq));
+        rig.driver.shutdown_write(CONN, &mut rig.port);
+        rig.port.done.clear();
+        client.write_all(b"aaaabbbbccccddddee").unwrap();
+        client.shutdown(Shutdown::Write).unwrap();
+        numbers.skip(4).for_each(|seq| rig.recv_into_block(seq));
+        let parts = ["aaaa", "bbbb", "cccc", "dddd", "ee", ""];
+        assert_eq!(rig.received(6), parts.map(|part| Ok(part.into())));
+    }
 }
 
 #[test]

@@ -47,7 +47,7 @@ pub(super) struct Receives<'m> {
     starved: VecDeque<ConnId>,
     /// Those whose standing receive has answered the engine in this turn, or is no longer spared.
     answered: Vec<ConnId>,
-    /// How many more may be spared. Each could come to hold a block for as long as it is held up.
+    /// How many more may be spared. Each could come to hold two blocks for as long as it is held up.
     spares: usize,
     /// Before Linux 6.17 a multishot receive cannot be limited, and asking for that fails.
     can_stand: bool,
