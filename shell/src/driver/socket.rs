@@ -84,7 +84,12 @@ pub(super) fn start_connect(socket: &Socket, to: &SockAddr) -> io::Result<()> {
 
 /// How a connect ended, or `None` if it has not.
 pub(super) fn connect_result(socket: &Socket) -> Option<io::Result<()>> {
+    #[cfg(windows)]
+    let failed = super::winsock::has_failed(socket);
     match socket.take_error() {
+        // Wine 8 keeps no error for a reset that follows the connect.
+        #[cfg(windows)]
+        Ok(None) if failed => Some(Err(ErrorKind::ConnectionReset.into())),
         Ok(None) => socket.peer_addr().is_ok().then_some(Ok(())),
         Ok(Some(error)) | Err(error) => Some(Err(error)),
     }

@@ -169,7 +169,7 @@ pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
 fn concerns_one_client(error: &io::Error) -> bool {
     use ErrorKind::{
         ConnectionAborted, ConnectionReset, HostUnreachable, Interrupted, NetworkDown,
-        NetworkUnreachable,
+        NetworkUnreachable, NotConnected,
     };
     matches!(
         error.kind(),
@@ -179,5 +179,6 @@ fn concerns_one_client(error: &io::Error) -> bool {
             | Interrupted
             | NetworkDown
             | NetworkUnreachable
+            | NotConnected
     )
 }

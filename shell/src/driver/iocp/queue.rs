@@ -232,6 +232,7 @@ fn winsock_code(status: win::NTSTATUS) -> i32 {
     // SAFETY: it only looks a number up.
     match unsafe { win::RtlNtStatusToDosError(status) } {
         win::ERROR_NETNAME_DELETED | win::ERROR_PIPE_NOT_CONNECTED => winsock::WSAECONNRESET,
+        _ if status == win::STATUS_INVALID_CONNECTION => winsock::WSAENOTCONN,
         win::ERROR_CONNECTION_ABORTED => winsock::WSAECONNABORTED,
         win::ERROR_CONNECTION_REFUSED | win::ERROR_PORT_UNREACHABLE => winsock::WSAECONNREFUSED,
         win::ERROR_HOST_UNREACHABLE => winsock::WSAEHOSTUNREACH,

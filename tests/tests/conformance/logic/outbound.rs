@@ -1,17 +1,19 @@
 //! Connections that the handler starts. Every name here is `localhost`, or is refused unasked.
 
 use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
 
 use millpond::{Builder, CloseReason, Conn, ConnId, Error, Handler, IoError, Opened, Origin};
 use socket2::{Domain, Socket, Type};
 
 use super::{Outcome, pipeline};
-use crate::harness::{Client, PATIENCE, Setup, TestServer};
+use crate::harness::{Client, FOREVER, PATIENCE, Setup, TestServer};
 
 every_setup! {
     outbound_connection_carries_frames_by_address_and_by_name,
     many_connects_share_one_name,
     refused_connect_says_so,
+    target_that_resets_at_once_is_not_waited_for,
     malformed_target_fails_clearly,
     #[cfg(target_os = "linux")]
     unanswered_connect_times_out,
@@ -116,6 +118,21 @@ fn refused_connect_says_so(setup: Setup) {
     for target in [address.to_string(), format!("localhost:{}", address.port())] {
         client.send(target.as_bytes());
         assert_told(&mut client, CloseReason::ConnectFailed(IoError::Refused));
+    }
+}
+
+fn target_that_resets_at_once_is_not_waited_for(setup: Setup) {
+    let ((_server, mut client), (listener, address)) =
+        (dialler(setup, setup.builder().connect_timeout(FOREVER)), upstream());
+    for _ in 0..100 {
+        client.send(address.to_string().as_bytes());
+        let far = Socket::from(listener.accept().unwrap().0);
+        far.set_linger(Some(Duration::ZERO)).unwrap();
+        drop(far);
+        match String::from_utf8(client.recv()).unwrap().as_str() {
+            "connected" => assert_told(&mut client, CloseReason::Io(IoError::Reset)),
+            told => assert_eq!(told, format!("{:?}", CloseReason::ConnectFailed(IoError::Reset))),
+        }
     }
 }
 
