@@ -84,13 +84,15 @@ pub(super) fn start_connect(socket: &Socket, to: &SockAddr) -> io::Result<()> {
 
 /// How a connect ended, or `None` if it has not.
 pub(super) fn connect_result(socket: &Socket) -> Option<io::Result<()>> {
+    // The error comes last, or a reset in between would leave neither a peer nor a cause.
+    let connected = socket.peer_addr().is_ok();
     #[cfg(windows)]
     let failed = super::winsock::has_failed(socket);
     match socket.take_error() {
         // Wine 8 keeps no error for a reset that follows the connect.
         #[cfg(windows)]
         Ok(None) if failed => Some(Err(ErrorKind::ConnectionReset.into())),
-        Ok(None) => socket.peer_addr().is_ok().then_some(Ok(())),
+        Ok(None) => connected.then_some(Ok(())),
         Ok(Some(error)) | Err(error) => Some(Err(error)),
     }
 }
