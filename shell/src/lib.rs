@@ -14,7 +14,6 @@
 
 #![deny(unsafe_code)]
 
-pub mod db;
 #[allow(unsafe_code)]
 mod driver;
 pub mod pool;
@@ -35,7 +34,16 @@ pub use millpond_core::{
     CloseReason, Conn, ConnId, Context, Error, Handler, Instant, IoError, Opened, Origin,
     handler_fn,
 };
+#[doc(inline)]
+pub use millpond_db as db;
 pub use server::{Builder, Handle, Listener, MemoryBudget, Metrics, Running, Server};
 pub use storage::HeapStorage;
 #[cfg(feature = "tls")]
 pub use {rustls, tls::Tls};
+
+/// Lets one setting size both the workers and the database pool that they use.
+impl From<workers::Size> for db::Size {
+    fn from(threads: workers::Size) -> Self {
+        Self::from(threads.min..=threads.max)
+    }
+}

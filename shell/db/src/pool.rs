@@ -28,7 +28,7 @@ pub struct Pool<M: Manager> {
 /// A pool's state at one moment, and its counts since it started.
 ///
 /// ```
-/// fn mean_wait(stats: millpond::db::Stats) -> std::time::Duration {
+/// fn mean_wait(stats: millpond_db::Stats) -> std::time::Duration {
 ///     stats.wait_time.div_f64(stats.waits.max(1) as f64)
 /// }
 /// assert!(mean_wait(Default::default()).is_zero());
@@ -121,7 +121,7 @@ impl<M: Manager> Pool<M> {
     pub(super) fn start(manager: M, settings: Settings) -> Result<Self, Error> {
         let (now, size, timeout) = (Instant::now(), settings.size, settings.timeout);
         let ledger = Ledger {
-            occupied: Occupied::new(vec![Entry::new(Mark); size.max]),
+            occupied: Occupied::new(vec![Entry::new(Mark); size.max()]),
             queue: Queue::default(),
             health: Health::new(now),
             counts: Stats::default(),
@@ -131,7 +131,7 @@ impl<M: Manager> Pool<M> {
         let shared = Arc::new(Shared {
             manager,
             settings,
-            slots: (0..size.max).map(|_| Padded(Mutex::new(Slot::vacant(now)))).collect(),
+            slots: (0..size.max()).map(|_| Padded(Mutex::new(Slot::vacant(now)))).collect(),
             reach: AtomicUsize::new(0),
             gate: Gate::new(now),
             ledger: Padded(Mutex::new(ledger)),
@@ -141,7 +141,7 @@ impl<M: Manager> Pool<M> {
         let pool = Self { shared, keeper: Some(keeper) };
 
         let ledger = pool.shared.sleep(lock(&pool.shared.ledger), after(now, timeout), |ledger| {
-            ledger.counts.opened >= size.min.max(1) as u64 || ledger.health.cause.is_some()
+            ledger.counts.opened >= size.min().max(1) as u64 || ledger.health.cause.is_some()
         });
         let (opened, cause) = (ledger.counts.opened, ledger.health.cause.clone());
         drop(ledger);

@@ -4,12 +4,12 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::{Error, Manager, Pool};
-use crate::workers::Size;
+use crate::Size;
 
 /// Collects a [`Pool`]'s settings. `Duration::MAX` stands for "never".
 ///
 /// ```
-/// # use millpond::db::{Error, Manager, Pool};
+/// # use millpond_db::{Error, Manager, Pool};
 /// use std::time::Duration;
 ///
 /// fn start<M: Manager>(manager: M) -> Result<Pool<M>, Error> {
@@ -88,7 +88,7 @@ impl<M: Manager> Builder<M> {
     /// [`Error::Settings`] if the settings cannot work.
     pub fn build(self) -> Result<Pool<M>, Error> {
         let Settings { size, timeout, lifetime, .. } = self.settings;
-        let fix = if size.checked().is_err() {
+        let fix = if !size.is_valid() {
             "a pool must hold 1 to 4096 connections, with the minimum no larger than the maximum"
         } else if timeout.is_zero() || lifetime.is_zero() {
             "a pool's timeout and lifetime must be above zero; for no limit, use Duration::MAX"

@@ -14,7 +14,7 @@ use crate::sync::lock;
 /// the reset fails or the thread is panicking.
 ///
 /// ```
-/// # use millpond::db::{Error, Guard, Manager, Pool};
+/// # use millpond_db::{Error, Guard, Manager, Pool};
 /// fn use_once<M: Manager>(pool: &Pool<M>, work: fn(&mut M::Connection)) -> Result<(), Error> {
 ///     let mut connection = pool.get()?;
 ///     work(&mut connection);

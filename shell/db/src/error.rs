@@ -10,7 +10,7 @@ use std::{fmt, io};
 /// ```
 /// use std::io;
 ///
-/// fn timed_out(cause: &millpond::db::Cause) -> bool {
+/// fn timed_out(cause: &millpond_db::Cause) -> bool {
 ///     cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
 /// }
 /// ```
@@ -19,7 +19,7 @@ pub type Cause = Arc<dyn std::error::Error + Send + Sync>;
 /// Why a pool did not start, or had nothing to lend.
 ///
 /// ```
-/// use millpond::db::Error;
+/// use millpond_db::Error;
 ///
 /// fn advice(error: &Error) -> &'static str {
 ///     match error {

@@ -1,12 +1,13 @@
 //! A blocking pool of database connections, for workers or any other threads.
 //!
 //! A [`Pool`] lends connections that a [`Manager`] opens, checks and resets. It needs no server.
+//! The `millpond` crate re-exports this one as `millpond::db`.
 //! The `mysql` feature adds `MySql`, a manager for MySQL and MariaDB.
 //!
 //! ```
 //! use std::convert::Infallible;
 //! use std::sync::LazyLock;
-//! use millpond::db::{Manager, Pool};
+//! use millpond_db::{Manager, Pool};
 //!
 //! /// Its "connections" are lists of statements.
 //! struct Notebook;
@@ -34,8 +35,10 @@
 //!
 //! POOL.get()?.push("BEGIN");
 //! assert!(POOL.get()?.is_empty());
-//! # Ok::<(), millpond::db::Error>(())
+//! # Ok::<(), millpond_db::Error>(())
 //! ```
+
+#![forbid(unsafe_code)]
 
 // A borrower only takes a connection from its `slot` and puts it back, or waits in the `queue`.
 // The `keeper` decides what to open, check and close, and each such `errand` has its own thread.
@@ -49,7 +52,9 @@ mod keeper;
 mod mariadb;
 mod pool;
 mod queue;
+mod size;
 mod slot;
+mod sync;
 
 use std::time::Duration;
 
@@ -63,6 +68,7 @@ pub use self::guard::Guard;
 #[cfg(feature = "mysql")]
 pub use self::mariadb::{MySql, MySqlConnection};
 pub use self::pool::{Pool, Stats};
+pub use self::size::Size;
 
 /// Opens, checks and resets one kind of connection. The [module](self) has an example.
 ///

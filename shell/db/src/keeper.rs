@@ -124,7 +124,7 @@ impl<M: Manager> Round<'_, M> {
     fn retire(&mut self) {
         let (shared, now) = (self.shared, self.now);
         let live = shared.each_slot().filter(|slot| slot.is_idle() || slot.is_lent()).count();
-        let mut spare = live.saturating_sub(shared.settings.size.min);
+        let mut spare = live.saturating_sub(shared.settings.size.min());
         for id in ids(&self.ledger.occupied).into_iter().rev() {
             let mut slot = lock(&shared.slots[id.index()]);
             let unused =
@@ -172,16 +172,17 @@ impl<M: Manager> Round<'_, M> {
     /// shown that it accepts them, that is one at a time.
     fn open(&mut self, unserved: usize) {
         let (size, due) = (self.shared.settings.size, self.due(1));
-        let least = size.min.max(usize::from(self.ledger.counts.opened == 0));
+        let least = size.min().max(usize::from(self.ledger.counts.opened == 0));
         let open = self.ledger.occupied.usage().used;
         let health = &mut self.ledger.health;
         // Each errand's thread holds a reference.
-        if self.now < health.retry_at || Arc::strong_count(self.shared) > size.max + MOST_ABANDONED
+        if self.now < health.retry_at
+            || Arc::strong_count(self.shared) > size.max() + MOST_ABANDONED
         {
             return;
         }
-        let at_once = if health.reachable { size.max } else { 1 };
-        let wanted = unserved.max(least.saturating_sub(open)).min(size.max - open).min(at_once);
+        let at_once = if health.reachable { size.max() } else { 1 };
+        let wanted = unserved.max(least.saturating_sub(open)).min(size.max() - open).min(at_once);
         while health.connects.len() < wanted {
             health.connects.push(due);
             self.errands.push(Errand::Connect { due });

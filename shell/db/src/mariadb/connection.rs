@@ -10,8 +10,8 @@ use mysql::{Binary, ChangeUserOpts, Conn, Opts, Params, QueryResult, Result, Sta
 /// `Debug` output leaves the password out.
 ///
 /// ```
-/// use millpond::db::MySqlConnection;
-/// use millpond::db::mysql::{self, prelude::Queryable};
+/// use millpond_db::MySqlConnection;
+/// use millpond_db::mysql::{self, prelude::Queryable};
 ///
 /// fn players(connection: &mut MySqlConnection) -> mysql::Result<Vec<String>> {
 ///     connection.query("SELECT name FROM players")

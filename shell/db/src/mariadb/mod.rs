@@ -15,8 +15,8 @@ use super::{Error, Manager};
 /// Manages connections to MySQL or MariaDB.
 ///
 /// ```no_run
-/// use millpond::db::mysql::prelude::Queryable;
-/// use millpond::db::{MySql, Pool};
+/// use millpond_db::mysql::prelude::Queryable;
+/// use millpond_db::{MySql, Pool};
 ///
 /// let manager = MySql::new("mysql://game:secret@localhost/game")?.init("SET time_zone = '+00:00'");
 /// let pool = Pool::new(manager)?;
@@ -130,8 +130,3 @@ impl fmt::Debug for MySql {
             .finish_non_exhaustive()
     }
 }
-
-/// The manual's first example needs this feature, so it is marked `ignore` and compiled from here.
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/database.md")]
-struct Manual;
