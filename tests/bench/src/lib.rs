@@ -3,6 +3,9 @@
 //! A shared machine changes speed for seconds at a time. So contestants take short turns, round
 //! after round, and a ratio is the median of each round's own ratio.
 
+#[cfg(feature = "race")]
+pub mod serving;
+
 /// Measures each of `contestants` once per round, starting each round with the next one.
 /// Returns each contestant's samples.
 pub fn interleave(

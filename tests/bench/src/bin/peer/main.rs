@@ -9,10 +9,8 @@ mod on_millpond;
 mod on_tokio;
 mod runtimes;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-
 use millpond::Backend;
-use socket2::{Domain, Socket, Type};
+use millpond_bench::serving::{listen, loopback};
 
 /// A receive that is smaller than a client's batch would cost a second send.
 const RECEIVE: usize = 128 * 1024;
@@ -23,7 +21,7 @@ fn main() {
     let [name, service, port, rest @ ..] = &args[..] else {
         panic!("usage: peer NAME SERVICE PORT")
     };
-    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.parse().unwrap()));
+    let address = loopback(port);
     match (*name, *service) {
         ("mio", "echo") => bare_mio::serve(listen(address), echo_frames),
         ("mio", "lines") => bare_mio::serve(listen(address), echo_lines),
@@ -34,21 +32,12 @@ fn main() {
         ("monoio", "echo") => runtimes::on_monoio(listen(address)),
         ("compio", "echo") => runtimes::on_compio(listen(address)),
         ("ringline", "echo") => runtimes::on_ringline(address),
-        ("tokio", service) => on_tokio::serve(listen(address), service, rest),
+        ("tokio", service) => on_tokio::serve(address, service, rest),
+        ("hyper", "http") => on_tokio::on_hyper(address),
         ("millpond", interface) => on_millpond::serve(address, interface, Backend::Uring),
         ("millpond-mio", interface) => on_millpond::serve(address, interface, Backend::Mio),
         _ => panic!("{name} has no {service}"),
     }
-}
-
-/// Accepted sockets inherit `TCP_NODELAY`, which saves each peer a system call.
-fn listen(address: SocketAddr) -> TcpListener {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    socket.set_reuse_address(true).unwrap();
-    socket.set_tcp_nodelay(true).unwrap();
-    socket.bind(&address.into()).unwrap();
-    socket.listen(65_535).unwrap();
-    socket.into()
 }
 
 /// Frames each whole `u32be` payload of `input` again in `output`, and returns the bytes used.

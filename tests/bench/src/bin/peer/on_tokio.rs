@@ -1,160 +1,145 @@
-//! Servers on tokio, with its codecs. Forwarding a stream to a sink coalesces their writes.
+//! Servers on tokio with the framing written by hand, and hyper. Those on tokio's codecs are
+//! programs of their own, in `bin/tokio`.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::sync::Arc;
+use std::io;
+use std::net::SocketAddr;
 
-use bytes::{Bytes, BytesMut};
-use futures_util::{SinkExt, StreamExt, TryStreamExt};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::task::{LocalSet, spawn_local};
-use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec, LinesCodec};
+use bytes::Bytes;
+use millpond_bench::serving::{BATCH, Members, accept, tls_acceptor};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-const BATCH: usize = 4096;
+use crate::{RECEIVE, answer_http, echo_frames, echo_lines};
 
-pub fn serve(listener: std::net::TcpListener, service: &str, arguments: &[&str]) {
+pub fn serve(address: SocketAddr, service: &str, arguments: &[&str]) {
     match (service, arguments) {
-        ("echo", []) => accept(listener, |mut stream| async move {
-            let (input, output) = stream.split();
-            echo(input, output).await;
-        }),
-        ("echo", [threads]) => echo_on_threads(listener, threads.parse().unwrap()),
-        ("lines", []) => accept(listener, |mut stream| async move {
-            let (input, output) = stream.split();
-            let _ = FramedRead::new(input, LinesCodec::new())
-                .forward(FramedWrite::new(output, LinesCodec::new()))
-                .await;
-        }),
-        ("worker", []) => through_worker(listener),
-        ("broadcast", []) => broadcast(listener),
-        ("http", []) => accept(listener, |stream| async move {
-            let hello = hyper::service::service_fn(|_| async {
-                hyper::Response::builder()
-                    .header(
-                        hyper::header::CONTENT_TYPE,
-                        const { hyper::header::HeaderValue::from_static("text/plain") },
-                    )
-                    .body(http_body_util::Full::new(Bytes::from_static(b"Hello, world!")))
-            });
-            let mut server = hyper::server::conn::http1::Builder::new();
-            let _ = server
-                .pipeline_flush(true)
-                .serve_connection(hyper_util::rt::TokioIo::new(stream), hello)
-                .await;
-        }),
+        ("echo", [threads]) => {
+            accept(address, threads.parse().unwrap(), |stream| respond(stream, echo_frames));
+        }
+        ("lines", []) => accept(address, 1, |stream| respond(stream, echo_lines)),
+        ("http", []) => accept(address, 1, |stream| respond(stream, answer_http)),
         ("tls", [certificate, key]) => {
-            let chain = vec![CertificateDer::from_pem_file(certificate).unwrap()];
-            #[allow(deprecated, reason = "it is the provider that millpond uses")]
-            let config = ServerConfig::builder_with_provider(ring::default_provider().into())
-                .with_safe_default_protocol_versions()
-                .unwrap()
-                .with_no_client_auth()
-                .with_single_cert(chain, PrivateKeyDer::from_pem_file(key).unwrap());
-            let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
-            accept(listener, |stream| {
+            let acceptor = tls_acceptor(certificate, key);
+            accept(address, 1, |stream| {
                 let handshake = acceptor.accept(stream);
                 async move {
-                    if let Ok((input, output)) = handshake.await.map(tokio::io::split) {
-                        echo(input, output).await;
+                    if let Ok(stream) = handshake.await {
+                        respond(stream, echo_frames).await;
                     }
                 }
             });
+        }
+        ("worker", []) => through_worker(address),
+        ("broadcast", []) => {
+            let members = Members::default();
+            accept(address, 1, |stream| broadcast(stream, members.clone()));
         }
         _ => panic!("tokio has no {service}"),
     }
 }
 
-fn accept<F: Future<Output = ()> + 'static>(
-    listener: std::net::TcpListener,
-    serve: impl Fn(TcpStream) -> F,
-) {
-    listener.set_nonblocking(true).unwrap();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
-    LocalSet::new().block_on(&runtime, async {
-        let listener = TcpListener::from_std(listener).unwrap();
-        while let Ok((stream, _)) = listener.accept().await {
-            spawn_local(serve(stream));
-        }
+pub fn on_hyper(address: SocketAddr) {
+    accept(address, 1, |stream| async move {
+        let hello = hyper::service::service_fn(|_| async {
+            hyper::Response::builder()
+                .header(
+                    hyper::header::CONTENT_TYPE,
+                    const { hyper::header::HeaderValue::from_static("text/plain") },
+                )
+                .body(http_body_util::Full::new(Bytes::from_static(b"Hello, world!")))
+        });
+        let mut server = hyper::server::conn::http1::Builder::new();
+        let _ = server
+            .pipeline_flush(true)
+            .serve_connection(hyper_util::rt::TokioIo::new(stream), hello)
+            .await;
     });
 }
 
-fn echo_on_threads(listener: std::net::TcpListener, threads: usize) {
-    listener.set_nonblocking(true).unwrap();
-    tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
-        .enable_io()
-        .build()
-        .unwrap()
-        .block_on(async {
-            let listener = TcpListener::from_std(listener).unwrap();
-            while let Ok((mut stream, _)) = listener.accept().await {
-                tokio::spawn(async move {
-                    let (input, output) = stream.split();
-                    echo(input, output).await;
-                });
-            }
-        });
+/// One connection's input that is not yet answered, and its replies that are not yet written.
+#[derive(Default)]
+struct Buffers {
+    input: Vec<u8>,
+    output: Vec<u8>,
 }
 
-async fn echo(input: impl AsyncRead, output: impl AsyncWrite) {
-    let frames = FramedRead::new(input, LengthDelimitedCodec::new()).map_ok(BytesMut::freeze);
-    let _ = frames.forward(FramedWrite::new(output, LengthDelimitedCodec::new())).await;
+impl Buffers {
+    /// Returns whether the input goes on.
+    async fn read(&mut self, stream: &mut (impl AsyncRead + Unpin)) -> bool {
+        self.input.reserve(RECEIVE);
+        matches!(stream.read_buf(&mut self.input).await, Ok(1..))
+    }
+
+    #[inline]
+    fn answer(&mut self, answer: impl Fn(&[u8], &mut Vec<u8>) -> usize) {
+        let used = answer(&self.input, &mut self.output);
+        self.input.drain(..used);
+    }
+
+    async fn write(&mut self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        stream.write_all(&self.output).await?;
+        self.output.clear();
+        stream.flush().await
+    }
 }
 
-/// Gives each frame to `on_frame`, and writes what comes from `replies` in batches.
-async fn relay(
-    mut stream: TcpStream,
-    mut replies: UnboundedReceiver<Bytes>,
-    mut on_frame: impl FnMut(Bytes),
+async fn respond(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    answer: impl Fn(&[u8], &mut Vec<u8>) -> usize + Copy,
 ) {
-    let (input, output) = stream.split();
-    let read = async {
-        let mut frames = FramedRead::new(input, LengthDelimitedCodec::new());
-        while let Some(Ok(frame)) = frames.next().await {
-            on_frame(frame.freeze());
+    let mut buffers = Buffers::default();
+    while buffers.read(&mut stream).await {
+        buffers.answer(answer);
+        if buffers.write(&mut stream).await.is_err() {
+            return;
         }
-    };
-    let write = async {
-        let (mut sink, mut batch) =
-            (FramedWrite::new(output, LengthDelimitedCodec::new()), Vec::new());
-        while replies.recv_many(&mut batch, BATCH).await > 0 {
-            for frame in batch.drain(..) {
-                sink.feed(frame).await?;
-            }
-            SinkExt::<Bytes>::flush(&mut sink).await?;
-        }
-        std::io::Result::Ok(())
-    };
-    tokio::select! { () = read => {}, _ = write => {} }
+    }
 }
 
-fn through_worker(listener: std::net::TcpListener) {
-    let (work, mut queue) = unbounded_channel::<(Bytes, UnboundedSender<Bytes>)>();
+/// A connection's buffers go to the worker and back, once for each read.
+fn through_worker(address: SocketAddr) {
+    let (work, mut queue) = unbounded_channel::<(Buffers, UnboundedSender<Buffers>)>();
     std::thread::spawn(move || {
         let mut batch = Vec::new();
         while queue.blocking_recv_many(&mut batch, BATCH) > 0 {
-            batch.drain(..).for_each(|(frame, reply)| drop(reply.send(frame)));
+            for (mut buffers, reply) in batch.drain(..) {
+                buffers.answer(echo_frames);
+                let _ = reply.send(buffers);
+            }
         }
     });
-    accept(listener, |stream| {
-        let (work, (reply, replies)) = (work.clone(), unbounded_channel());
-        relay(stream, replies, move |frame| drop(work.send((frame, reply.clone()))))
+    accept(address, 1, |mut stream| {
+        let (work, (reply, mut replies)) = (work.clone(), unbounded_channel());
+        async move {
+            let mut buffers = Buffers::default();
+            while buffers.read(&mut stream).await && work.send((buffers, reply.clone())).is_ok() {
+                buffers = replies.recv().await.expect("this task holds a sender");
+                if buffers.write(&mut stream).await.is_err() {
+                    return;
+                }
+            }
+        }
     });
 }
 
-fn broadcast(listener: std::net::TcpListener) {
-    let members = Rc::new(RefCell::new(Vec::<UnboundedSender<Bytes>>::new()));
-    accept(listener, |stream| {
-        let (members, (member, frames)) = (Rc::clone(&members), unbounded_channel());
-        members.borrow_mut().push(member);
-        relay(stream, frames, move |frame| {
-            members.borrow_mut().retain(|member| member.send(frame.clone()).is_ok())
-        })
-    });
+/// The frames of one read are framed once, and shared by all members.
+async fn broadcast(mut stream: TcpStream, members: Members) {
+    let ((mut input, mut output), mut frames) = (stream.split(), members.join());
+    let read = async {
+        let mut buffers = Buffers::default();
+        while buffers.read(&mut input).await {
+            buffers.answer(echo_frames);
+            members.send(&std::mem::take(&mut buffers.output).into());
+        }
+    };
+    let write = async {
+        let (mut buffers, mut batch) = (Buffers::default(), Vec::new());
+        while frames.recv_many(&mut batch, BATCH).await > 0 {
+            batch.drain(..).for_each(|frames| buffers.output.extend_from_slice(&frames));
+            buffers.write(&mut output).await?;
+        }
+        io::Result::Ok(())
+    };
+    tokio::select! { () = read => {}, _ = write => {} }
 }

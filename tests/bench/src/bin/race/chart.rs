@@ -5,10 +5,12 @@ use std::path::Path;
 
 use plotters::prelude::*;
 
-/// A row's name, with the cost over ours of the best other loop, and of tokio.
+/// A row's name, with the cost over ours of the best other loop, and of tokio without and
+/// with its codec.
 pub struct Bars {
     pub row: &'static str,
     pub best: f64,
+    pub by_hand: f64,
     pub tokio: f64,
 }
 
@@ -17,11 +19,13 @@ pub fn draw(path: &Path, rows: &[Bars]) -> Result<(), Box<dyn Error>> {
     let series = [
         ("millpond", RGBColor(0, 114, 178), (|_| 1.0) as fn(&Bars) -> f64),
         ("best hand-written loop", RGBColor(150, 150, 150), |bars| bars.best),
+        ("tokio, framing by hand", RGBColor(240, 210, 120), |bars| bars.by_hand),
         ("tokio + codec", RGBColor(230, 159, 0), |bars| bars.tokio),
     ];
-    let area = SVGBackend::new(path, (760, 320)).into_drawing_area();
+    let area = SVGBackend::new(path, (960, 320)).into_drawing_area();
     area.fill(&WHITE)?;
-    let tallest = rows.iter().map(|bars| bars.tokio.max(bars.best)).fold(1.0, f64::max);
+    let tallest =
+        rows.iter().map(|bars| bars.tokio.max(bars.by_hand).max(bars.best)).fold(1.0, f64::max);
     let mut chart = ChartBuilder::on(&area)
         .caption(
             "Server CPU for each frame, as a multiple of millpond's (lower is better)",
@@ -43,13 +47,13 @@ pub fn draw(path: &Path, rows: &[Bars]) -> Result<(), Box<dyn Error>> {
         let bars = rows
             .iter()
             .enumerate()
-            .map(|(at, bars)| (at as f64 - 0.42 + place as f64 * 0.28, height(bars)));
+            .map(|(at, bars)| (at as f64 - 0.44 + place as f64 * 0.22, height(bars)));
         let key = move |(x, y)| Rectangle::new([(x, y - 5), (x + 10, y + 5)], colour.filled());
         let shapes =
-            bars.clone().map(|(x, y)| Rectangle::new([(x, 0.0), (x + 0.26, y)], colour.filled()));
+            bars.clone().map(|(x, y)| Rectangle::new([(x, 0.0), (x + 0.21, y)], colour.filled()));
         chart.draw_series(shapes)?.label(label).legend(key);
         let figure = |(x, y)| {
-            EmptyElement::at((x, y)) + Text::new(format!("{y:.2}"), (1, -12), ("sans-serif", 12))
+            EmptyElement::at((x, y)) + Text::new(format!("{y:.2}"), (0, -12), ("sans-serif", 11))
         };
         chart.draw_series(bars.skip(if place == 0 { rows.len() } else { 0 }).map(figure))?;
     }

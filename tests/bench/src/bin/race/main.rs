@@ -95,9 +95,15 @@ fn main() {
             let peers = names.iter().zip(&samples).filter(|(name, _)| counts(name));
             peers.map(|(_, own)| ratio(own, &samples[0])).fold(f64::NAN, f64::min)
         };
-        let best = least(|name| name != "tokio" && !name.starts_with("millpond"));
+        let best = least(|name| !name.starts_with("tokio") && !name.starts_with("millpond"));
+        let by_hand = least(|name| name == "tokio-by-hand");
         let tokio = least(|name| name == "tokio");
-        bars.extend(row.traffic.repeats().then_some(chart::Bars { row: row.name, best, tokio }));
+        bars.extend(row.traffic.repeats().then_some(chart::Bars {
+            row: row.name,
+            best,
+            by_hand,
+            tokio,
+        }));
     }
     if let Some(path) = args.chart {
         chart::draw(&path, &bars).expect("cannot draw the chart");

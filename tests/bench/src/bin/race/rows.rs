@@ -42,12 +42,9 @@ pub fn all() -> Vec<Row> {
             ("monoio", "monoio"),
             ("compio", "compio"),
             ("ringline", "ringline"),
-            ("tokio", "tokio"),
         ];
-        with(
-            ours(&format!("echo --framing u32be {flags}")),
-            peers.map(|(name, program)| (name, peer(program, "echo"))),
-        )
+        let peers = peers.map(|(name, program)| (name, peer(program, "echo")));
+        with(with(ours(&format!("echo --framing u32be {flags}")), peers), on_tokio("echo", "1"))
     };
     let crowded = "--max-connections 19100";
 
@@ -62,13 +59,13 @@ pub fn all() -> Vec<Row> {
     }
     let workers = || {
         with(
-            ours("echo --framing u32be --workers 1"),
-            [("tokio", peer("tokio", "worker")), ("bare-mio-no-worker", peer("mio", "echo"))],
+            with(ours("echo --framing u32be --workers 1"), on_tokio("worker", "")),
+            [("bare-mio-no-worker", peer("mio", "echo"))],
         )
     };
     add("main", "worker", Traffic::Echo(echo(64, &[64], 32)), workers());
     let broadcasters =
-        [("bare-mio", peer("mio", "broadcast")), ("tokio", peer("tokio", "broadcast"))];
+        with(vec![("bare-mio", peer("mio", "broadcast"))], on_tokio("broadcast", ""));
     add(
         "main",
         "broadcast",
@@ -98,12 +95,8 @@ pub fn all() -> Vec<Row> {
         add("shapes", name, Traffic::Echo(shape), echoers(flags));
     }
     let two = "{millpond} serve echo --listen 127.0.0.1:{port} --framing u32be --io-threads 2";
-    let two = vec![
-        ("millpond", two.into()),
-        ("millpond-mio", format!("{two} --backend mio")),
-        ("tokio", format!("{} 2", peer("tokio", "echo"))),
-    ];
-    add("shapes", "two-threads", Traffic::Echo(pipelined), two);
+    let two = vec![("millpond", two.into()), ("millpond-mio", format!("{two} --backend mio"))];
+    add("shapes", "two-threads", Traffic::Echo(pipelined), with(two, on_tokio("echo", "2")));
     add(
         "shapes",
         "p99",
@@ -129,14 +122,14 @@ pub fn all() -> Vec<Row> {
             "interfaces",
             name,
             Traffic::Echo(shape),
-            with(with(ours("echo --framing u32be"), others), [("tokio", peer("tokio", "echo"))]),
+            with(with(ours("echo --framing u32be"), others), on_tokio("echo", "1")),
         );
     }
 
     for framing in
         ["lines", "raw", "u8", "u16be", "u16le", "u32le", "varint", "fixed:32", "hp-pack:0x169"]
     {
-        let peers = [("bare-mio", peer("mio", "lines")), ("tokio", peer("tokio", "lines"))];
+        let peers = with(vec![("bare-mio", peer("mio", "lines"))], on_tokio("lines", ""));
         let peers = peers.into_iter().filter(|_| framing == "lines");
         add(
             "framings",
@@ -163,7 +156,8 @@ pub fn all() -> Vec<Row> {
             vec![
                 ("millpond", "{examples}/http 127.0.0.1:{port} 1".into()),
                 ("bare-mio", peer("mio", "http")),
-                ("hyper", peer("tokio", "http")),
+                ("hyper", peer("hyper", "http")),
+                ("tokio-by-hand", peer("tokio", "http")),
                 ("nginx", "nginx -e stderr -p {scratch} -c {nginx.conf}".into()),
             ],
         );
@@ -188,10 +182,7 @@ pub fn all() -> Vec<Row> {
     for (name, shape) in
         [("tls-small", echo(64, &[64], 1)), ("tls-pipelined", pipelined), ("tls-bulk", bulk)]
     {
-        let tokio = (
-            "tokio-rustls",
-            format!("{} {{scratch}}/cert.pem {{scratch}}/key.pem", peer("tokio", "tls")),
-        );
+        let [(_, codec), by_hand] = on_tokio("tls", "{scratch}/cert.pem {scratch}/key.pem");
         add(
             "programs",
             name,
@@ -200,7 +191,7 @@ pub fn all() -> Vec<Row> {
                 ours(
                     "echo --framing u32be --tls-cert {scratch}/cert.pem --tls-key {scratch}/key.pem",
                 ),
-                [tokio],
+                [("tokio-rustls", codec), by_hand],
             ),
         );
     }
@@ -218,6 +209,14 @@ fn ours(arguments: &str) -> Vec<(&'static str, String)> {
 
 fn peer(name: &str, service: &str) -> String {
     format!("{{peer}} {name} {service} {{port}}")
+}
+
+/// tokio with its codec, and with the framing written by hand.
+fn on_tokio(service: &str, arguments: &str) -> [(&'static str, String); 2] {
+    [
+        ("tokio", format!("{{tokio}}-{service} {{port}} {arguments}")),
+        ("tokio-by-hand", format!("{} {arguments}", peer("tokio", service))),
+    ]
 }
 
 fn with<T>(mut first: Vec<T>, more: impl IntoIterator<Item = T>) -> Vec<T> {

@@ -47,7 +47,7 @@ impl Bench {
         for (folder, targets) in [
             (&*root, "-p millpond-cli"),
             (&root, "-p millpond --example http --example redis"),
-            (here, "--bin peer"),
+            (here, "--bin peer --bin tokio-*"),
         ] {
             let mut cargo = Command::new(env!("CARGO"));
             cargo
@@ -91,6 +91,7 @@ impl Bench {
             ("millpond", path(self.product.join("millpond"))),
             ("examples", path(self.product.join("examples"))),
             ("peer", path(std::env::current_exe()?.with_file_name("peer"))),
+            ("tokio", path(std::env::current_exe()?.with_file_name("tokio"))),
         ];
         let fill = |text: &str, values: &[(&str, String)]| {
             values.iter().fold(text.to_string(), |text, (name, value)| {
