@@ -29,7 +29,8 @@ struct Args {
     /// Draw the ratios of the rows that count CPU, as SVG
     #[arg(long, value_name = "PATH")]
     chart: Option<std::path::PathBuf>,
-    /// Also race another build of millpond: a copy of its `target/release` folder
+    /// Also race another build of each row's first contestant: a copy of `target/release`, with
+    /// that build's `peer` added for the library's interfaces
     #[arg(long, value_name = "FOLDER")]
     against: Option<String>,
     /// Use the programs as they are already built
@@ -53,11 +54,13 @@ fn main() {
         row.contestants
             .retain(|(name, _)| args.only.is_empty() || args.only.iter().any(|only| only == name));
         if let Some(folder) = &args.against {
-            let command = row.contestants[0].1.replace("{millpond}", &format!("{folder}/millpond"));
-            row.contestants.push((
-                "millpond-other",
-                command.replace("{examples}", &format!("{folder}/examples")),
-            ));
+            let command = ["millpond", "examples", "peer"].iter().fold(
+                row.contestants[0].1.clone(),
+                |command, program| {
+                    command.replace(&format!("{{{program}}}"), &format!("{folder}/{program}"))
+                },
+            );
+            row.contestants.push(("millpond-other", command));
         }
         let _upstream = row.upstream.map(|command| bench.start_upstream(command));
         let start = |(name, command): &(&str, String)| {

@@ -71,7 +71,8 @@ impl Bench {
             );
         }
         pin(CLIENT_CORE).expect("the race needs two cores");
-        Self { scratch, product: root.join("target/release"), upstream: free_port() }
+        let target = root.join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+        Self { scratch, product: target.join("release"), upstream: free_port() }
     }
 
     pub fn start(&self, command: &str, pinned: bool) -> io::Result<Server> {
