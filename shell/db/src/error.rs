@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-/// A [`Manager`](super::Manager)'s own error, or an [`io::Error`] if it panicked or did not answer.
+/// A [`Manager`](crate::Manager)'s own error, or an [`io::Error`] if it panicked or did not answer.
 ///
 /// ```
 /// use std::io;
@@ -74,8 +74,8 @@ impl std::error::Error for Error {
     }
 }
 
-/// Runs one of a manager's calls.
-pub(super) fn attempt<T, E>(call: impl FnOnce() -> Result<T, E>) -> Result<T, Cause>
+/// Runs one of a manager's calls, and turns a panic into an error.
+pub(crate) fn attempt<T, E>(call: impl FnOnce() -> Result<T, E>) -> Result<T, Cause>
 where
     E: std::error::Error + Send + Sync + 'static,
 {
@@ -86,6 +86,6 @@ where
     }
 }
 
-pub(super) fn unanswered() -> Cause {
+pub(crate) fn unanswered() -> Cause {
     Arc::new(io::Error::new(io::ErrorKind::TimedOut, "the database did not answer"))
 }

@@ -4,11 +4,10 @@ use std::ops::{Deref, DerefMut};
 use std::time::Instant;
 use std::{fmt, thread};
 
-use super::Manager;
-use super::error::attempt;
-use super::pool::Shared;
-use super::slot::State;
-use crate::sync::lock;
+use crate::error::attempt;
+use crate::manager::Manager;
+use crate::shared::Shared;
+use crate::slot::Loan;
 
 /// A borrowed connection. Dropping it resets the connection and gives it back, or discards it if
 /// the reset fails or the thread is panicking.
@@ -23,30 +22,29 @@ use crate::sync::lock;
 /// }
 /// ```
 pub struct Guard<'p, M: Manager> {
-    pub(super) shared: &'p Shared<M>,
-    pub(super) index: usize,
-    pub(super) since: Instant,
-    /// `None` only once it has gone back.
-    pub(super) connection: Option<M::Connection>,
+    shared: &'p Shared<M>,
+    slot: usize,
+    since: Instant,
+    /// `None` only once the connection has gone back.
+    connection: Option<M::Connection>,
 }
 
-impl<M: Manager> Guard<'_, M> {
+impl<'p, M: Manager> Guard<'p, M> {
     /// Closes the connection, and lets the pool open another.
     pub fn discard(mut guard: Self) {
         if let Some(connection) = guard.connection.take() {
-            guard.throw_away(connection);
+            guard.shared.discard(guard.slot, connection, None);
         }
     }
 
-    #[cold]
-    fn throw_away(&self, connection: M::Connection) {
-        lock(&self.shared.slots[self.index]).state = State::Discarded(connection);
-        self.shared.wake_keeper(&mut lock(&self.shared.ledger));
+    #[inline]
+    pub(crate) fn new(shared: &'p Shared<M>, loan: Loan<M::Connection>) -> Self {
+        Self { shared, slot: loan.slot, since: loan.since, connection: Some(loan.connection) }
     }
 
-    /// The margin is for kernels whose timers fire a tick early.
+    /// The margin of an eighth is for kernels whose timers fire a tick early.
     fn may_have_timed_out(&self) -> bool {
-        let timeout = self.shared.manager.io_timeout();
+        let timeout = self.shared.manager().io_timeout();
         timeout.is_some_and(|timeout| self.since.elapsed() >= timeout - timeout / 8)
     }
 }
@@ -57,19 +55,14 @@ impl<M: Manager> Drop for Guard<'_, M> {
         let shared = self.shared;
         let Some(mut connection) = self.connection.take() else { return };
         if thread::panicking() || self.may_have_timed_out() {
-            return self.throw_away(connection);
+            return shared.discard(self.slot, connection, None);
         }
-        if shared.settings.reset
-            && let Err(cause) = attempt(|| shared.manager.reset(&mut connection))
+        if shared.settings().reset
+            && let Err(cause) = attempt(|| shared.manager().reset(&mut connection))
         {
-            let proven = lock(&shared.slots[self.index]).proven;
-            shared.note_broken(&mut lock(&shared.ledger), proven, cause);
-            return self.throw_away(connection);
+            return shared.discard(self.slot, connection, Some(cause));
         }
-        lock(&shared.slots[self.index]).state = State::Idle { connection, fresh: false };
-        if shared.gate.take_wish() {
-            shared.wake_first_waiter(lock(&shared.ledger));
-        }
+        shared.give_back(self.slot, connection);
     }
 }
 

@@ -41,58 +41,36 @@
 #![forbid(unsafe_code)]
 
 // A borrower only takes a connection from its `slot` and puts it back, or waits in the `queue`.
-// The `keeper` decides what to open, check and close, and each such `errand` has its own thread.
-// So a checkout does no I/O, and nothing that the database does can keep it past its deadline.
-mod builder;
-mod errand;
+// The `maintenance` thread decides what to open, check and close, and each such `task` has a
+// thread of its own. So a checkout does no I/O, and the database cannot keep it past its deadline.
 mod error;
 mod guard;
-mod keeper;
+mod health;
+mod maintenance;
+mod manager;
 #[cfg(feature = "mysql")]
-mod mariadb;
+mod mysql_manager;
 mod pool;
 mod queue;
+mod settings;
+mod shared;
 mod size;
 mod slot;
+mod state;
+mod stats;
 mod sync;
-
-use std::time::Duration;
+mod task;
+mod time;
 
 /// The driver that [`MySql`] is built on.
 #[cfg(feature = "mysql")]
 pub use mysql;
 
-pub use self::builder::Builder;
 pub use self::error::{Cause, Error};
 pub use self::guard::Guard;
+pub use self::manager::Manager;
 #[cfg(feature = "mysql")]
-pub use self::mariadb::{MySql, MySqlConnection};
-pub use self::pool::{Pool, Stats};
+pub use self::mysql_manager::{MySql, MySqlConnection};
+pub use self::pool::{Builder, Pool};
 pub use self::size::Size;
-
-/// Opens, checks and resets one kind of connection. The [module](self) has an example.
-///
-/// Each call may block, but must end by itself some time after the link dies: give the sockets
-/// timeouts. A panic counts as an error. Errors are logged, so they must not hold a password.
-pub trait Manager: Send + Sync + 'static {
-    /// What the pool lends. Dropping it closes it.
-    type Connection: Send + 'static;
-    /// Why a call failed.
-    type Error: std::error::Error + Send + Sync + 'static;
-
-    /// Opens a connection. It runs on one of the pool's threads.
-    fn connect(&self) -> Result<Self::Connection, Self::Error>;
-
-    /// Finds out whether a connection still works. It runs on one of the pool's threads.
-    fn check(&self, connection: &mut Self::Connection) -> Result<(), Self::Error>;
-
-    /// Undoes whatever a borrower left behind. It runs on the thread that drops the [`Guard`].
-    fn reset(&self, connection: &mut Self::Connection) -> Result<(), Self::Error>;
-
-    /// How soon a call on a connection can give up on its answer, if the connection is usable
-    /// afterwards. The late answer would go to the next borrower, so the pool discards a
-    /// connection that was lent for about this long.
-    fn io_timeout(&self) -> Option<Duration> {
-        None
-    }
-}
+pub use self::stats::Stats;

@@ -11,22 +11,26 @@ use std::time::{Duration, Instant};
 const FAIR_AFTER: Duration = Duration::from_millis(1);
 const NOBODY_WAITS: u64 = u64::MAX;
 
-/// The waiting threads, and when each arrived. It lives under the pool's lock.
+/// The waiting threads, and when each arrived. The queue is under the pool's lock.
 #[derive(Default)]
-pub(super) struct Queue(VecDeque<(Thread, Instant)>);
+pub(crate) struct Queue(VecDeque<(Thread, Instant)>);
 
 /// What a borrower needs to know about the queue, without the pool's lock.
-pub(super) struct Gate {
+pub(crate) struct Gate {
     epoch: Instant,
     /// Nanoseconds from `epoch` until newcomers must join the queue.
-    shuts_at: AtomicU64,
-    /// The first waiter is asleep, or about to be.
-    wants_waking: AtomicBool,
+    closes_at: AtomicU64,
+    /// The first waiter is parked, or about to be.
+    unpark_requested: AtomicBool,
 }
 
 impl Queue {
     pub fn len(&self) -> usize {
         self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn first(&self) -> Option<&(Thread, Instant)> {
@@ -51,32 +55,36 @@ impl Queue {
     }
 
     fn publish(&self, gate: &Gate) {
-        let shuts_at = self.first().map(|&(_, arrived)| gate.nanos(arrived + FAIR_AFTER));
-        gate.shuts_at.store(shuts_at.unwrap_or(NOBODY_WAITS), Relaxed);
+        let closes_at = self.first().map(|&(_, arrived)| gate.nanos(arrived + FAIR_AFTER));
+        gate.closes_at.store(closes_at.unwrap_or(NOBODY_WAITS), Relaxed);
     }
 }
 
 impl Gate {
     pub fn new(epoch: Instant) -> Self {
-        Self { epoch, shuts_at: AtomicU64::new(NOBODY_WAITS), wants_waking: AtomicBool::new(false) }
+        Self {
+            epoch,
+            closes_at: AtomicU64::new(NOBODY_WAITS),
+            unpark_requested: AtomicBool::new(false),
+        }
     }
 
     #[inline]
     pub fn is_open(&self, now: Instant) -> bool {
-        let shuts_at = self.shuts_at.load(Relaxed);
-        shuts_at == NOBODY_WAITS || self.nanos(now) < shuts_at
+        let closes_at = self.closes_at.load(Relaxed);
+        closes_at == NOBODY_WAITS || self.nanos(now) < closes_at
     }
 
-    /// Call before looking at the slots. Their locks then see to it that a connection which is
-    /// put back is either found, or followed by a true [`take_wish`](Self::take_wish).
-    pub fn wish_to_be_woken(&self) {
-        self.wants_waking.store(true, Relaxed);
+    /// Call before looking at the slots. Their locks then ensure that a connection which is
+    /// put back is either found, or followed by an unpark.
+    pub fn request_unpark(&self) {
+        self.unpark_requested.store(true, Relaxed);
     }
 
-    /// Whether the first waiter needs waking. One caller gets `true`, so the rest stay fast.
+    /// Whether the first waiter needs unparking. One caller gets `true`, so the rest stay fast.
     #[inline]
-    pub fn take_wish(&self) -> bool {
-        self.wants_waking.load(Relaxed) && self.wants_waking.swap(false, Relaxed)
+    pub fn take_unpark_request(&self) -> bool {
+        self.unpark_requested.load(Relaxed) && self.unpark_requested.swap(false, Relaxed)
     }
 
     fn nanos(&self, time: Instant) -> u64 {

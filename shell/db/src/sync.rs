@@ -10,7 +10,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Keeps a value that one thread writes off the cache lines of its neighbours.
 #[repr(align(128))]
-pub(crate) struct Padded<T>(pub T);
+pub(crate) struct Padded<T>(T);
+
+impl<T> Padded<T> {
+    pub fn new(value: T) -> Self {
+        Self(value)
+    }
+}
 
 impl<T> Deref for Padded<T> {
     type Target = T;

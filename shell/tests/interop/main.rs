@@ -15,5 +15,5 @@ mod redis;
 mod tls;
 #[cfg(feature = "mysql")]
 #[allow(dead_code)]
-#[path = "../db_pool/watch.rs"]
+#[path = "../../db/tests/support/watch.rs"]
 mod watch;

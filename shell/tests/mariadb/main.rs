@@ -16,7 +16,7 @@ with_driver! {
     mod lobby;
     #[path = "../../examples/lobby/world.rs"]
     mod world;
-    #[path = "../db_pool/watch.rs"]
+    #[path = "../../db/tests/support/watch.rs"]
     mod watch;
     mod players;
     mod pool;

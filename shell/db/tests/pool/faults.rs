@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millpond::db::{Error, Guard};
+use millpond_db::{Error, Guard};
 
 use crate::fake::{Fake, Mode};
 use crate::patient;

@@ -10,7 +10,8 @@ use mysql::prelude::Queryable;
 use mysql::{Opts, OptsBuilder, UrlError};
 
 pub use self::connection::MySqlConnection;
-use super::{Error, Manager};
+use crate::error::Error;
+use crate::manager::Manager;
 
 /// Manages connections to MySQL or MariaDB.
 ///

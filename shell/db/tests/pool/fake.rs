@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Instant;
 
-use millpond::db::Manager;
+use millpond_db::Manager;
 
 #[derive(Clone, Default)]
 pub struct Fake(Arc<(Mutex<Database>, Condvar)>);

@@ -4,7 +4,7 @@ use std::sync::{LazyLock, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millpond::db::{Error, Guard, Pool};
+use millpond_db::{Error, Guard, Pool};
 
 use crate::fake::Fake;
 use crate::patient;

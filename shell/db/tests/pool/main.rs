@@ -3,9 +3,10 @@
 mod fake;
 mod faults;
 mod lending;
+#[path = "../support/watch.rs"]
 mod watch;
 
-use millpond::db::{Builder, Pool};
+use millpond_db::{Builder, Pool};
 
 /// A pool's builder in which no clock runs out unless the test sets it.
 fn patient(database: &fake::Fake) -> Builder<fake::Fake> {
