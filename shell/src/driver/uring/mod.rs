@@ -5,6 +5,7 @@
 //! retried on the edges of a multishot poll instead.
 
 mod listener;
+mod parker;
 mod provided;
 mod queue;
 mod receive;
@@ -39,7 +40,7 @@ const FEW: usize = 2;
 pub(crate) struct Reactor {
     queue: Queue,
     buffers: BufferRing,
-    doorbell: Arc<OwnedFd>,
+    notifier: Arc<OwnedFd>,
     alarm: Alarm,
 }
 
@@ -53,8 +54,8 @@ pub(super) struct Uring<'m> {
     connects: Vec<(ConnId, io::Result<()>)>,
     /// How many more sends of this turn are system calls of their own.
     direct_sends: usize,
-    /// Whether the ring polls the doorbell, and the alarm.
-    bells_armed: [bool; 2],
+    /// Whether the notifier, and the alarm, can end a wait.
+    wakeups_armed: [bool; 2],
     /// The alarm was reaped. If a full queue let it in early, this turn began before it was due.
     alarmed: bool,
     /// Requests that still have to be cancelled, because the queue was full.
@@ -91,7 +92,7 @@ enum Kind {
     Writable,
     Hangup,
     Listener,
-    Bell,
+    Wakeup,
     Cancel,
 }
 
@@ -104,7 +105,7 @@ impl Kind {
         Self::Writable,
         Self::Hangup,
         Self::Listener,
-        Self::Bell,
+        Self::Wakeup,
         Self::Cancel,
     ];
 
@@ -134,13 +135,13 @@ impl Reactor {
     }
 
     fn make() -> io::Result<(Self, Waker)> {
-        let queue = Queue::new()?;
+        let notifier = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
+        let queue = Queue::new(&notifier)?;
         let buffers = BufferRing::register(queue.ring())?;
-        let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let bell = Arc::clone(&doorbell);
-        // Every write wakes the poll, so the counter is never read. It cannot fill in centuries.
-        let waker = Box::new(move || _ = rustix::io::write(&bell, &1u64.to_ne_bytes()));
-        Ok((Self { queue, buffers, doorbell, alarm: Alarm::new()? }, waker))
+        let writer = Arc::clone(&notifier);
+        // The ring's poll wakes at every write and never reads the counter, which takes centuries to fill.
+        let waker = Box::new(move || _ = rustix::io::write(&writer, &1u64.to_ne_bytes()));
+        Ok((Self { queue, buffers, notifier, alarm: Alarm::new()? }, waker))
     }
 }
 
@@ -148,6 +149,7 @@ impl<'m> Uring<'m> {
     pub fn new(mut reactor: Reactor, capacity: &Capacity) -> io::Result<Self> {
         reactor.queue.enable(capacity.connections)?;
         Ok(Self {
+            wakeups_armed: [reactor.queue.watches_notifier(), false],
             reactor,
             provided: Provided::new(capacity.receive.count),
             listeners: Vec::new(),
@@ -156,7 +158,6 @@ impl<'m> Uring<'m> {
             receives: Receives::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
             direct_sends: 0,
-            bells_armed: [false; 2],
             alarmed: false,
             cancels: Vec::with_capacity(6 * capacity.connections + capacity.receive.count + 64),
         })
@@ -254,8 +255,8 @@ impl<'m> Uring<'m> {
                 self.connects.push((conn, ended.unwrap_or(Err(ErrorKind::Interrupted.into()))));
             }
             Kind::Listener => self.listeners[key.slot()].complete(code, flags),
-            Kind::Bell => {
-                self.bells_armed[key.slot()] = cqueue::more(flags);
+            Kind::Wakeup => {
+                self.wakeups_armed[key.slot()] = cqueue::more(flags);
                 self.alarmed |= key.slot() == 1;
             }
             // A receive that is between two waits cannot be found, and may go on to wait again.
@@ -431,13 +432,13 @@ impl<'m> Driver<'m> for Uring<'m> {
         self.provided.refill(&mut self.reactor.buffers, port);
         self.stand_down();
         self.push_cancels();
-        let bells = [self.reactor.doorbell.as_raw_fd(), self.reactor.alarm.fd()];
-        for (number, bell) in bells.into_iter().enumerate() {
-            self.bells_armed[number] = self.bells_armed[number]
-                || self.poll(Fd(bell), libc::POLLIN, true, Kind::Bell.numbered(number)).is_ok();
+        let wakeups = [self.reactor.notifier.as_raw_fd(), self.reactor.alarm.fd()];
+        for (number, fd) in wakeups.into_iter().enumerate() {
+            self.wakeups_armed[number] = self.wakeups_armed[number]
+                || self.poll(Fd(fd), libc::POLLIN, true, Kind::Wakeup.numbered(number)).is_ok();
         }
         let idle = !std::mem::take(&mut self.alarmed)
-            && self.bells_armed == [true; 2]
+            && self.wakeups_armed == [true; 2]
             && self.cancels.is_empty()
             && self.connects.is_empty()
             && !self.receives.are_starved();

@@ -1,23 +1,29 @@
 //! The submission and completion queues, and the memory that requests point to.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
+use super::parker::Parker;
+
 const SUBMISSIONS: u32 = 256;
-/// More than this is buffered by the kernel, not lost.
+/// The kernel buffers any completions beyond this many, so none is lost.
 const COMPLETIONS: u32 = 2048;
 const SLICES_PER_SEND: usize = 128;
 const SLICES: usize = 16 * SLICES_PER_SEND;
 
 pub(super) struct Queue {
     ring: IoUring,
+    /// Only on a kernel that would count a wait in the ring as iowait.
+    parker: Option<Parker>,
     /// Requests whose last completion has not been taken.
     outstanding: usize,
-    /// The kernel copies these when it takes a request, so they are reused after each submission.
-    /// Neither ever grows past its capacity, which would move it.
+    /// The kernel copies the headers and slices of a send when it takes the request, so both are
+    /// reused after each submission. Neither grows past its capacity, which would move it.
     messages: Vec<libc::msghdr>,
     slices: Vec<libc::iovec>,
     enabled: bool,
@@ -28,11 +34,12 @@ pub(super) struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
-    pub fn new() -> io::Result<Self> {
+    /// `notifier` is a blocking eventfd, which other threads write to in order to end a wait.
+    pub fn new(notifier: &Arc<OwnedFd>) -> io::Result<Self> {
         // A sandbox may allow making a ring and still deny using it.
         IoUring::new(1)?.submit_and_wait(0)?;
-        // Completions then wait until we ask, so they never interrupt the thread, and come in batches.
-        let ring = IoUring::builder()
+        // With deferred task work, completions never interrupt the thread, and come in batches.
+        let mut ring = IoUring::builder()
             .setup_single_issuer()
             .setup_defer_taskrun()
             .setup_taskrun_flag()
@@ -40,13 +47,23 @@ impl Queue {
             .setup_r_disabled()
             .setup_cqsize(COMPLETIONS)
             .build(SUBMISSIONS)?;
+        let parker = match ring.params().is_feature_no_iowait() {
+            true => None,
+            false => Some(Parker::new(&mut ring, Arc::clone(notifier))?),
+        };
         let (messages, slices) =
             (Vec::with_capacity(SUBMISSIONS as usize), Vec::with_capacity(SLICES));
-        Ok(Self { ring, outstanding: 0, messages, slices, enabled: false })
+        Ok(Self { ring, parker, outstanding: 0, messages, slices, enabled: false })
     }
 
     pub fn ring(&self) -> &IoUring {
         &self.ring
+    }
+
+    /// Whether a write to the notifier ends a wait by itself. If so, the ring must not poll the
+    /// notifier. If not, it has to.
+    pub fn watches_notifier(&self) -> bool {
+        self.parker.is_some()
     }
 
     /// Binds the ring to the calling thread, and makes a table for that many files.
@@ -54,7 +71,7 @@ impl Queue {
         self.ring.submitter().register_enable_rings()?;
         self.enabled = true;
         // Before Linux 6.13, a file that leaves the table stays open while any older request waits.
-        // This feature came in 6.15. Without the table, `set_file` fails and descriptors are used.
+        // `NO_IOWAIT` came in 6.15. Without the table, `set_file` fails and descriptors are used.
         if self.ring.params().is_feature_no_iowait() {
             let _ = self.ring.submitter().register_files_sparse(files as u32);
         }
@@ -134,14 +151,16 @@ impl Queue {
     /// Submits what is queued, and waits for a completion.
     pub fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
         let result = if timeout == Some(Duration::ZERO) {
-            self.ring.submit()
+            self.ring.submit().map(drop)
+        } else if let Some(parker) = &self.parker {
+            parker.park(&mut self.ring, timeout)
         } else {
             let timeout = timeout.map(Timespec::from);
             let args = timeout.iter().fold(SubmitArgs::new(), SubmitArgs::timespec);
-            // Or an idle server would show as waiting for a disk.
-            let mut flags = EnterFlags::empty();
-            flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
-            self.ring.submitter().submit_with_args_and_flags(1, &args, flags)
+            self.ring
+                .submitter()
+                .submit_with_args_and_flags(1, &args, EnterFlags::NO_IOWAIT)
+                .map(drop)
         };
         if self.ring.submission().is_empty() {
             self.messages.clear();
@@ -176,7 +195,7 @@ impl Queue {
         }
     }
 
-    /// A failure to fetch them is met again by the next wait.
+    /// Fetches the completions that overflowed the queue. The next wait meets any failure again.
     fn next_overflowed(&mut self) -> Option<cqueue::Entry> {
         self.ring.submission().cq_overflow().then_some(())?;
         self.wait(Some(Duration::ZERO)).ok()?;
