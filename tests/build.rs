@@ -33,13 +33,30 @@ fn note_what_is_missing() {
     if std::net::TcpListener::bind("[::1]:0").is_err() {
         println!("cargo::rustc-cfg=ipv6_missing");
     }
-    // This asks the kernel and not millpond, so that a broken driver fails its tests.
-    #[cfg(target_os = "linux")]
-    {
-        let ring: std::io::Result<io_uring::IoUring> =
-            io_uring::IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(1);
-        if ring.and_then(|ring| ring.submit()).is_err() {
-            println!("cargo::rustc-cfg=uring_denied");
-        }
+    let is_64_bit = env::var("CARGO_CFG_TARGET_POINTER_WIDTH").is_ok_and(|bits| bits == "64");
+    if !(is_64_bit && kernel_allows_uring()) {
+        println!("cargo::rustc-cfg=uring_denied");
     }
+}
+
+/// Asks the kernel and not millpond, so that a broken driver fails its tests.
+#[allow(unreachable_code)]
+fn kernel_allows_uring() -> bool {
+    // The hosts that the `io-uring` crate has bindings for.
+    #[cfg(all(
+        target_os = "linux",
+        any(
+            target_arch = "x86_64",
+            target_arch = "aarch64",
+            target_arch = "riscv64",
+            target_arch = "loongarch64",
+            target_arch = "powerpc64"
+        )
+    ))]
+    {
+        let ring: io::Result<io_uring::IoUring> =
+            io_uring::IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(1);
+        return ring.and_then(|ring| ring.submit()).is_ok();
+    }
+    false
 }

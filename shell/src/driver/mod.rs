@@ -1,13 +1,17 @@
 //! Drivers: what performs an engine's operations on each kernel. All `unsafe` code is here.
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", windows))]
 mod alarm;
 #[cfg(windows)]
 mod iocp;
 mod poll;
+// Only Linux and Apple's systems are asked for a socket's unacknowledged bytes.
+#[cfg_attr(not(any(target_os = "linux", target_vendor = "apple")), allow(unused_mut))]
 pub(crate) mod socket;
+#[cfg(all(test, any(target_os = "linux", windows)))]
+mod tests;
 mod unsent;
-#[cfg(target_os = "linux")]
+#[cfg(uring)]
 mod uring;
 #[cfg(windows)]
 pub(crate) mod winsock;
@@ -36,7 +40,7 @@ pub enum Backend {
     /// The best that works here. Only this one falls back to another.
     #[default]
     Auto,
-    /// io_uring, on Linux 6.1 or later.
+    /// io_uring, on 64-bit Linux 6.1 or later.
     Uring,
     /// epoll, kqueue or their equivalent, through mio.
     Mio,
@@ -94,13 +98,13 @@ pub(crate) trait Driver<'m> {
     }
 
     /// Makes a [`wait`](Self::wait) return after `delay`, be it the next one or a later one, in place
-    /// of any earlier alarm. Says whether it could.
+    /// of any earlier alarm, and never sooner. Says whether the driver has an alarm and could set it.
     fn set_alarm(&mut self, _delay: Duration) -> bool {
         false
     }
 
     /// Hands what was started to the kernel, and sleeps until there is something to reap, a
-    /// [`Waker`] rings, a signal arrives or `timeout` passes. It completes nothing.
+    /// [`Waker`] is called, a signal arrives or `timeout` passes. It completes nothing.
     fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()>;
 
     /// Completes all that had finished before the last wait, and at most a bounded amount more for
@@ -127,7 +131,7 @@ pub(crate) type Waker = Box<dyn Fn() + Send + Sync>;
 /// The kernel objects of one I/O thread. They are made before the thread is, so that whatever
 /// the kernel refuses is known while another backend can still be chosen.
 pub(crate) enum Reactor {
-    #[cfg(target_os = "linux")]
+    #[cfg(uring)]
     Uring(Box<uring::Reactor>),
     #[cfg(windows)]
     Iocp(iocp::CompletionPort),
@@ -138,7 +142,7 @@ impl Reactor {
     /// `backend` is not `Auto`.
     pub fn new(backend: Backend) -> io::Result<(Self, Waker)> {
         match backend {
-            #[cfg(target_os = "linux")]
+            #[cfg(uring)]
             Backend::Uring => {
                 uring::Reactor::new().map(|(ring, waker)| (Self::Uring(ring.into()), waker))
             }
@@ -154,7 +158,7 @@ impl Reactor {
     /// Makes the driver, on the thread that will use it, and runs `work` with it.
     pub fn drive<'m>(self, capacity: &Capacity, work: impl WithDriver<'m>) -> io::Result<()> {
         match self {
-            #[cfg(target_os = "linux")]
+            #[cfg(uring)]
             Self::Uring(ring) => work.run(uring::Uring::new(*ring, capacity)?),
             #[cfg(windows)]
             Self::Iocp(port) => work.run(iocp::Iocp::new(port, capacity)),
@@ -165,7 +169,7 @@ impl Reactor {
 
 impl Backend {
     /// What `Auto` tries first.
-    pub(crate) const NATIVE: Self = if cfg!(target_os = "linux") {
+    pub(crate) const NATIVE: Self = if cfg!(uring) {
         Self::Uring
     } else if cfg!(windows) {
         Self::Iocp

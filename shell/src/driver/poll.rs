@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::io::{Backlog, Done, Port};
@@ -14,7 +15,7 @@ use mio::{Events, Interest, Token};
 use slab::Slab;
 use socket2::{SockAddr, SockRef, Socket};
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", windows))]
 use super::alarm::Alarm;
 use super::socket::{self, attempt, classify};
 use super::unsent::{Allowance, Allowances};
@@ -24,7 +25,7 @@ use super::{BySlot, Driver, Key, Source, Waker};
 
 const WAKER: Token = Token(usize::MAX);
 const FIRST_LISTENER: usize = ConnId::MAX_SLOTS;
-const MOST_EVENTS: usize = 256;
+const MAX_EVENTS: usize = 256;
 
 /// A turn reads about this much before it sends the replies, so that both stay in the cache.
 const WARM_BYTES: usize = 96 * 1024;
@@ -35,7 +36,7 @@ const SHORT_READ_DRAINS: bool = cfg!(target_os = "linux");
 
 pub(crate) struct Reactor {
     poll: mio::Poll,
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", windows))]
     alarm: Alarm,
 }
 
@@ -76,7 +77,11 @@ struct Stream {
 impl Reactor {
     pub fn new() -> io::Result<(Self, Waker)> {
         let poll = mio::Poll::new()?;
-        let waker = mio::Waker::new(poll.registry(), WAKER)?;
+        let waker = Arc::new(mio::Waker::new(poll.registry(), WAKER)?);
+        // A wake-up fails only once the poll is gone, and then there is nothing to wake.
+        let waker = move || drop(waker.wake());
+        #[cfg(windows)]
+        let alarm = Alarm::new(Box::new(waker.clone()))?;
         #[cfg(target_os = "linux")]
         let alarm = Alarm::new()?;
         #[cfg(target_os = "linux")]
@@ -87,11 +92,10 @@ impl Reactor {
         )?;
         let reactor = Self {
             poll,
-            #[cfg(target_os = "linux")]
+            #[cfg(any(target_os = "linux", windows))]
             alarm,
         };
-        // It fails only once the poll is gone, and then there is nothing to wake.
-        Ok((reactor, Box::new(move || drop(waker.wake()))))
+        Ok((reactor, Box::new(waker)))
     }
 }
 
@@ -99,7 +103,7 @@ impl<'m> Poll<'m> {
     pub fn new(reactor: Reactor, capacity: &Capacity) -> Self {
         Self {
             reactor,
-            events: Events::with_capacity(MOST_EVENTS),
+            events: Events::with_capacity(MAX_EVENTS),
             listeners: Vec::new(),
             allowances: Allowances::default(),
             streams: BySlot::new(capacity),
@@ -232,7 +236,7 @@ impl<'m> Driver<'m> for Poll<'m> {
         self.allowances.give_back(&mut stream.allowance);
     }
 
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", windows))]
     fn set_alarm(&mut self, delay: Duration) -> bool {
         self.reactor.alarm.set(delay)
     }
@@ -279,7 +283,7 @@ impl<'m> Driver<'m> for Poll<'m> {
             stream.list_if_unread(token, &mut self.unread);
         }
         let mut bytes = 0;
-        for _ in 0..MOST_EVENTS {
+        for _ in 0..MAX_EVENTS {
             let Some(slot) = self.unread.pop_front() else { break };
             let stream = self.streams.at(slot as usize);
             stream.listed = false;

@@ -14,7 +14,7 @@ use windows_sys::Win32::Networking::WinSock::{
 
 /// Winsock buffers the whole of a send, however large, or else keeps it pending. Either way
 /// nothing more is reported until the peer has read about as much.
-const MOST_PER_SEND: usize = 64 * 1024;
+const MAX_SEND: usize = 64 * 1024;
 
 /// Keeps a slow reader's progress visible. Windows does not say how full a send buffer is, so
 /// this compares what we wrote with what TCP has delivered.
@@ -29,14 +29,14 @@ impl Gauge {
         // Before Windows 10 1703, and under Wine, a finished send is the only sign of progress.
         if tcp_info(socket).is_err() {
             // It fails only if the peer has gone, which the first receive will report.
-            let _ = socket.set_send_buffer_size(MOST_PER_SEND);
+            let _ = socket.set_send_buffer_size(MAX_SEND);
         }
         Self::default()
     }
 
     /// As much of `output` as one send should carry.
     pub fn ration<'a>(output: impl Iterator<Item = &'a [u8]>) -> impl Iterator<Item = &'a [u8]> {
-        output.scan(MOST_PER_SEND, |room, part| {
+        output.scan(MAX_SEND, |room, part| {
             let part = &part[..part.len().min(*room)];
             *room -= part.len();
             (!part.is_empty()).then_some(part)
@@ -164,6 +164,6 @@ mod tests {
     #[test]
     fn a_send_is_cut_at_its_ration() {
         let output = [&[0; 40_000][..]; 3].into_iter();
-        assert!(Gauge::ration(output).map(<[_]>::len).eq([40_000, MOST_PER_SEND - 40_000]));
+        assert!(Gauge::ration(output).map(<[_]>::len).eq([40_000, MAX_SEND - 40_000]));
     }
 }

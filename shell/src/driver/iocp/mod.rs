@@ -33,7 +33,7 @@ use super::socket::{self, classify};
 use super::winsock::{Gauge, confirm_read, query, raw, set_option};
 use super::{BySlot, Driver};
 
-const MOST_SLICES: usize = 64;
+const MAX_SLICES: usize = 64;
 
 pub(super) struct Iocp<'m> {
     queue: Queue<Request<'m>>,
@@ -259,7 +259,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
             Ok(joined) => joined,
             Err(error) => return port.complete(Done::Send { conn, result: Err(error) }),
         };
-        let (mut buffers, mut used) = ([WSABUF::default(); MOST_SLICES], 0);
+        let (mut buffers, mut used) = ([WSABUF::default(); MAX_SLICES], 0);
         for (buffer, part) in buffers.iter_mut().zip(Gauge::ration(port.output(conn))) {
             *buffer = WSABUF { len: part.len() as u32, buf: part.as_ptr().cast_mut() };
             used += 1;
@@ -293,6 +293,10 @@ impl<'m> Driver<'m> for Iocp<'m> {
 
     fn close(&mut self, conn: ConnId, reset: bool) {
         self.streams.at(conn.slot()).close(reset);
+    }
+
+    fn set_alarm(&mut self, delay: Duration) -> bool {
+        self.queue.set_alarm(delay)
     }
 
     fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {

@@ -24,13 +24,17 @@ use windows_sys::Win32::System::WindowsProgramming::{
 };
 
 use crate::driver::Waker;
+use crate::driver::alarm::Alarm;
 use crate::driver::winsock::{check, raw};
 
-const MOST_PACKETS: usize = 256;
+const MAX_PACKETS: usize = 256;
 /// `u32::MAX` milliseconds means no timeout.
 const FOREVER: u32 = u32::MAX;
 
-pub(crate) struct CompletionPort(Arc<OwnedHandle>);
+pub(crate) struct CompletionPort {
+    handle: Arc<OwnedHandle>,
+    alarm: Alarm,
+}
 
 /// A socket that has joined a port, which it can do only once.
 pub(super) struct Joined {
@@ -58,13 +62,14 @@ impl CompletionPort {
         let handle = unsafe { CreateIoCompletionPort(INVALID_HANDLE_VALUE, null_mut(), 0, 1) };
         check(!handle.is_null())?;
         // SAFETY: the handle is open, and nothing else has it.
-        let port = Arc::new(unsafe { OwnedHandle::from_raw_handle(handle) });
-        let bell = Arc::clone(&port);
+        let handle = Arc::new(unsafe { OwnedHandle::from_raw_handle(handle) });
+        let port = Arc::clone(&handle);
         let waker = move || {
             // SAFETY: the port is open, and a packet without a record is only a wake-up.
-            unsafe { PostQueuedCompletionStatus(bell.as_raw_handle(), 0, 0, null()) };
+            unsafe { PostQueuedCompletionStatus(port.as_raw_handle(), 0, 0, null()) };
         };
-        Ok((Self(port), Box::new(waker)))
+        let alarm = Alarm::new(Box::new(waker.clone()))?;
+        Ok((Self { handle, alarm }, Box::new(waker)))
     }
 }
 
@@ -84,7 +89,7 @@ impl<R> Queue<R> {
             requests: Vec::with_capacity(records),
             free: Vec::with_capacity(records),
             ended: VecDeque::with_capacity(records),
-            packets: vec![OVERLAPPED_ENTRY::default(); MOST_PACKETS].into(),
+            packets: vec![OVERLAPPED_ENTRY::default(); MAX_PACKETS].into(),
         }
     }
 
@@ -100,7 +105,7 @@ impl<R> Queue<R> {
 
     /// Has the socket's packets sent to this port. On failure the socket comes back.
     pub fn join(&self, socket: Socket) -> Result<Joined, (Socket, io::Error)> {
-        let (handle, port) = (raw(&socket) as HANDLE, self.port.0.as_raw_handle());
+        let (handle, port) = (raw(&socket) as HANDLE, self.port.handle.as_raw_handle());
         // SAFETY: both handles are open. The key is unused, since a record names its request.
         if unsafe { CreateIoCompletionPort(handle, port, 0, 0) }.is_null() {
             return Err((socket, io::Error::last_os_error()));
@@ -138,9 +143,14 @@ impl<R> Queue<R> {
         }
     }
 
+    /// Has a packet end a wait after `delay`, and says whether that worked.
+    pub fn set_alarm(&self, delay: Duration) -> bool {
+        self.port.alarm.set(delay)
+    }
+
     /// Takes the packets that have come. It sleeps only if no request has ended.
     pub fn wait(&mut self, mut timeout: Option<Duration>) -> io::Result<()> {
-        while self.take_packets(timeout)? == MOST_PACKETS {
+        while self.take_packets(timeout)? == MAX_PACKETS {
             timeout = Some(Duration::ZERO);
         }
         Ok(())
@@ -154,7 +164,7 @@ impl<R> Queue<R> {
             Some(timeout) => round_up(timeout).min(u128::from(FOREVER - 1)) as u32,
             None => FOREVER,
         };
-        let (port, packets, mut count) = (self.port.0.as_raw_handle(), &mut self.packets, 0);
+        let (port, packets, mut count) = (self.port.handle.as_raw_handle(), &mut self.packets, 0);
         // SAFETY: the port is open, and there is room for that many packets.
         let taken = unsafe {
             let room = packets.len() as u32;
