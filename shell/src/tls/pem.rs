@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
-use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{Error, ServerConfig};
 
@@ -46,13 +46,43 @@ fn read_all<T: PemObject>(path: &Path, what: &str, hint: &str) -> io::Result<Vec
     let failed = |why: String| format!("cannot read a {what} from {}: {why}", path.display());
     let bytes =
         fs::read(path).map_err(|error| io::Error::new(error.kind(), failed(error.to_string())))?;
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let why = match T::pem_slice_iter(text).collect::<Result<Vec<_>, _>>() {
-        Ok(blocks) if !blocks.is_empty() => return Ok(blocks),
-        Ok(_) => "it has none as a PEM block in ASCII or UTF-8",
-        Err(pem::Error::MissingSectionEnd { .. }) => "a PEM block has no END line",
-        Err(pem::Error::IllegalSectionStart { .. }) => "a BEGIN line is malformed",
-        Err(_) => "a PEM block is not plain base64",
+    let parse = |text: String| match T::pem_slice_iter(text.as_bytes()).collect() {
+        Ok::<Vec<T>, _>(blocks) if blocks.is_empty() => Err("it has none as a PEM block"),
+        Ok(blocks) => Ok(blocks),
+        Err(_) => Err("a PEM block is not plain base64"),
     };
-    Err(invalid(failed(format!("{why}{hint}"))))
+    let blocks = isolate_blocks(&String::from_utf8_lossy(&bytes)).and_then(parse);
+    blocks.map_err(|why| invalid(failed(format!("{why}{hint}"))))
+}
+
+/// Puts each BEGIN and END marker on a line of its own, and refuses what may be a certificate in
+/// another form. rustls's reader would skip either without an error.
+fn isolate_blocks(text: &str) -> Result<String, &'static str> {
+    const MALFORMED: &str = "a BEGIN line is missing or malformed";
+    if text.trim_end_matches('\0').contains('\0') {
+        return Err("some of it is DER or UTF-16; convert that to PEM in ASCII or UTF-8");
+    }
+    let check_between_blocks = |text: &str| {
+        let is_marker = |line: &str| {
+            let words = line.trim_matches(|letter: char| !letter.is_alphanumeric());
+            words.ends_with("END CERTIFICATE") && line.contains(['-', '\u{2013}', '\u{2014}'])
+        };
+        if text.lines().any(is_marker) { Err(MALFORMED) } else { Ok(()) }
+    };
+    let (mut pieces, mut isolated) = (text.split("-----BEGIN "), String::new());
+    check_between_blocks(pieces.next().unwrap_or_default())?;
+    for piece in pieces {
+        let label = piece.split_once("-----").filter(|(label, _)| !label.contains('\n'));
+        let (label, rest) = label.ok_or(MALFORMED)?;
+        let end = format!("-----END {label}-----");
+        let (body, after) = rest.split_once(&end).ok_or("a PEM block has no END line")?;
+        check_between_blocks(after)?;
+        if label.ends_with(" CERTIFICATE") {
+            return Err("a certificate has an unusual label; rewrite it with `openssl x509`");
+        } else if matches!(label, "PKCS7" | "PKCS #7 SIGNED DATA" | "CMS") {
+            return Err("it has a PKCS#7 bundle; unpack that with `openssl pkcs7 -print_certs`");
+        }
+        isolated += &format!("-----BEGIN {label}-----\n{body}\n{end}\n");
+    }
+    Ok(isolated)
 }

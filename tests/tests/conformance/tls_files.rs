@@ -23,6 +23,15 @@ fn samples() -> [String; 4] {
         .map(|pem| pem.replace('\r', ""))
 }
 
+fn certificates_sent(chain: &str, key: &str) -> usize {
+    let setup = Setup { tls: true, ..Setup::new(Backend::Mio, 1) };
+    let listener = Listener::tcp("127.0.0.1:0").tls(load(chain, key).unwrap());
+    let server = setup.spawn(setup.builder().listen(listener).build().unwrap(), echo);
+    let mut client = server.connect();
+    client.assert_echoes(b"hello");
+    client.secure().session().peer_certificates().unwrap().len()
+}
+
 #[test]
 fn ordinary_files_are_served() {
     let [cert, key, issuer, _] = samples();
@@ -34,15 +43,55 @@ fn ordinary_files_are_served() {
         |pem| format!("\u{feff}{pem}"),
         |pem| pem.replace("-----BEGIN", "Bag Attributes\n  subject=Zürich\n\n-----BEGIN") + "notes",
     ];
-    let setup = Setup { tls: true, ..Setup::new(Backend::Mio, 1) };
     for form in forms {
         for (chain, key) in [(&chain, &key), (&both, &both)] {
-            let listener = Listener::tcp("127.0.0.1:0").tls(load(form(chain), form(key)).unwrap());
-            let server = setup.spawn(setup.builder().listen(listener).build().unwrap(), echo);
-            let mut client = server.connect();
-            client.assert_echoes(b"hello");
-            assert_eq!(client.secure().session().peer_certificates().unwrap().len(), 2);
+            assert_eq!(certificates_sent(&form(chain), &form(key)), 2);
         }
+    }
+}
+
+#[test]
+fn every_certificate_of_concatenated_files_is_sent() {
+    let [cert, key, issuer, _] = samples();
+    let indented: String = issuer.lines().map(|line| format!("    {line}\n")).collect();
+    for first in [&cert, cert.trim_end()] {
+        for second in [
+            issuer.clone(),
+            format!("\u{feff}{issuer}"),
+            format!(" {issuer}"),
+            format!("subject=other{issuer}\0"),
+            indented.clone(),
+            issuer.replace('\n', " "),
+            issuer.replace('\n', "\r"),
+        ] {
+            let chain = format!("{first}{second}");
+            assert_eq!(certificates_sent(&chain, &key), 2, "{chain}");
+            let all = format!("{}{key}", chain.trim_end_matches(['\n', '\0']));
+            assert_eq!(certificates_sent(&all, &all), 2, "{chain}");
+        }
+    }
+}
+
+#[test]
+fn a_certificate_that_cannot_be_sent_fails_the_start() {
+    let [cert, key, issuer, _] = samples();
+    let utf16 = issuer.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let relabelled = |label| issuer.replace("CERTIFICATE", label).into_bytes();
+    for (middle, why) in [
+        (issuer.replacen("-----", "----", 1).into_bytes(), "BEGIN line"),
+        (issuer.replace("-----", "\u{2014}\u{2013}").into_bytes(), "BEGIN line"),
+        (issuer.split_once('\n').unwrap().1.into(), "BEGIN line"),
+        (issuer.split_once("-----END").unwrap().0.into(), "no END line"),
+        (issuer.replace('\n', "\n> ").into_bytes(), "base64"),
+        (relabelled("TRUSTED CERTIFICATE"), "openssl x509"),
+        (relabelled("X509 CERTIFICATE"), "openssl x509"),
+        (relabelled("PKCS7"), "openssl pkcs7"),
+        (IDENTITY.cert.der().to_vec(), "DER"),
+        (utf16, "UTF-16"),
+    ] {
+        let chain = [cert.as_bytes(), &middle, issuer.as_bytes()].concat();
+        let message = load(chain, &key).expect_err(why).to_string();
+        assert!(message.contains("chain.pem") && message.contains(why), "{why}: {message}");
     }
 }
 
