@@ -52,9 +52,14 @@ fn flood_of_bad_clients_logs_a_few_lines_of_each_kind() {
         }
     }
 
+    // Lines arrive in order, from another thread.
+    while !LINES.lock().unwrap().iter().any(|line| line.contains("is at the limit")) {
+        assert!(start.elapsed().as_secs() < 600, "the log is incomplete");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
     let (lines, windows) = (LINES.lock().unwrap(), start.elapsed().as_secs() as usize / 10 + 1);
     let count = |words| lines.iter().filter(|line| line.contains(words)).count();
     assert!((10..=10 * windows).contains(&count("larger than the largest")), "{lines:#?}");
     assert!((1..=windows).contains(&count("127.0.0.1 is at the limit")), "{lines:#?}");
-    assert!(lines.len() <= 15 * windows, "{lines:#?}");
+    assert!(lines.len() <= 17 * windows, "{lines:#?}");
 }

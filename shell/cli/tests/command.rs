@@ -241,7 +241,8 @@ mod unix {
 
     #[test]
     fn a_low_descriptor_limit_gets_one_line_that_names_the_fix() {
-        let script = "ulimit -n 256 && exec \"$0\" serve echo --listen 127.0.0.1:0";
+        let script =
+            "ulimit -n 256 && exec \"$0\" serve echo --listen 127.0.0.1:0 --max-connections 1000";
         assert_refused(
             &Command::new("sh").args(["-c", script, MILLPOND]).output().unwrap(),
             "ulimit -n",

@@ -67,7 +67,7 @@ pub(crate) trait Driver<'m> {
     /// Closes all listeners.
     fn stop_listening(&mut self);
 
-    /// Takes the socket of a client, which any thread may have accepted.
+    /// Takes the socket of a connection, which any thread may have accepted or connected.
     fn attach(&mut self, conn: ConnId, socket: Socket, source: Source);
 
     /// Starts connecting `socket`, in place of any socket that `conn` had. Unless this fails at
@@ -112,11 +112,11 @@ pub(crate) trait Driver<'m> {
     fn reap(&mut self, port: &mut impl Port<'m>);
 }
 
-/// The listener that a client came through.
+/// Where a socket came from. An outbound one has no listener.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Source {
     #[cfg_attr(not(feature = "tls"), allow(dead_code))]
-    pub listener: usize,
+    pub listener: Option<usize>,
     pub is_unix: bool,
 }
 

@@ -7,14 +7,19 @@ use std::time::Duration;
 use millpond_core::IoError;
 #[cfg(unix)]
 use millpond_core::io::Backlog;
-use socket2::{SockAddr, Socket, TcpKeepalive};
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
-const MOST_SLICES: usize = 64;
+const MAX_SLICES: usize = 64;
 
 #[cfg(target_os = "linux")]
 const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
 #[cfg(not(target_os = "linux"))]
 const SEND_FLAGS: i32 = 0;
+
+/// The longest keepalive period that Linux takes.
+const MAX_KEEPALIVE_PERIOD: Duration = Duration::from_secs(32_767);
+/// Windows always sends ten.
+const KEEPALIVE_PROBES: u32 = if cfg!(windows) { 10 } else { 6 };
 
 /// What every TCP connection gets.
 #[derive(Clone, Copy, Debug)]
@@ -25,23 +30,57 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Whether accepted sockets take these from their listener.
-    pub const INHERITED: bool = cfg!(target_os = "linux");
+    /// A socket for a connect to `to`.
+    pub fn socket_for(&self, to: &SockAddr) -> io::Result<Socket> {
+        let socket = Socket::new(to.domain(), Type::STREAM, None)?;
+        if !to.is_unix() {
+            self.apply(&socket)?;
+        }
+        Ok(socket)
+    }
 
     pub fn apply(&self, socket: &Socket) -> io::Result<()> {
         socket.set_tcp_nodelay(self.nodelay)?;
         #[cfg(target_os = "linux")]
         socket.set_tcp_notsent_lowat(super::unsent::USUAL)?;
-        let Some(total) = self.keepalive else { return Ok(()) };
-        // Half of the time is silence, and the other half unanswered probes. Windows sends ten.
-        let probes = if cfg!(windows) { 10 } else { 6 };
-        let seconds =
-            |span: Duration| span.clamp(Duration::from_secs(1), Duration::from_secs(32_767));
-        let keepalive = TcpKeepalive::new().with_time(seconds(total / 2));
-        let keepalive = keepalive.with_interval(seconds(total / 2 / probes));
+        let Some((silence, interval)) = self.keepalive_periods() else {
+            return socket.set_keepalive(false);
+        };
+        let keepalive = TcpKeepalive::new().with_time(silence).with_interval(interval);
         #[cfg(not(windows))]
-        let keepalive = keepalive.with_retries(probes);
+        let keepalive = keepalive.with_retries(KEEPALIVE_PROBES);
         socket.set_tcp_keepalive(&keepalive)
+    }
+
+    /// Whether an accepted socket is known to have taken all of these from its listener.
+    #[cfg(target_os = "linux")]
+    pub fn are_inherited_by(&self, socket: &Socket) -> bool {
+        let check = || {
+            let periods = (socket.tcp_keepalive_time()?, socket.tcp_keepalive_interval()?);
+            let periods = socket.keepalive()?.then_some(periods);
+            io::Result::Ok(
+                socket.tcp_nodelay()? == self.nodelay
+                    && socket.tcp_notsent_lowat()? == super::unsent::USUAL
+                    && periods == self.keepalive_periods()
+                    && (periods.is_none() || socket.tcp_keepalive_retries()? == KEEPALIVE_PROBES),
+            )
+        };
+        check().unwrap_or(false)
+    }
+
+    /// Other systems do not let us read every option back.
+    #[cfg(not(target_os = "linux"))]
+    pub fn are_inherited_by(&self, _: &Socket) -> bool {
+        false
+    }
+
+    /// The silence before the first probe, which is half of the time, and the interval of the rest.
+    fn keepalive_periods(&self) -> Option<(Duration, Duration)> {
+        let whole_seconds = |period: Duration| {
+            Duration::from_secs(period.as_secs().max(1)).min(MAX_KEEPALIVE_PERIOD)
+        };
+        let half = self.keepalive? / 2;
+        Some((whole_seconds(half), whole_seconds(half / KEEPALIVE_PROBES)))
     }
 }
 
@@ -71,7 +110,7 @@ pub(super) fn may_have_client(listener: &Socket) -> bool {
 }
 
 /// Starts a connect whose end makes the socket writable.
-pub(super) fn start_connect(socket: &Socket, to: &SockAddr) -> io::Result<()> {
+pub(crate) fn start_connect(socket: &Socket, to: &SockAddr) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     match socket.connect(to) {
         #[cfg(unix)]
@@ -83,7 +122,7 @@ pub(super) fn start_connect(socket: &Socket, to: &SockAddr) -> io::Result<()> {
 }
 
 /// How a connect ended, or `None` if it has not.
-pub(super) fn connect_result(socket: &Socket) -> Option<io::Result<()>> {
+pub(crate) fn connect_result(socket: &Socket) -> Option<io::Result<()>> {
     // The error comes last, or a reset in between would leave neither a peer nor a cause.
     let connected = socket.peer_addr().is_ok();
     #[cfg(windows)]
@@ -106,7 +145,7 @@ pub(super) fn send<'a>(
     let first = output.next().unwrap_or_default();
     let Some(second) = output.next() else { return socket.send_with_flags(first, SEND_FLAGS) };
     let (mut slices, parts) =
-        ([IoSlice::new(&[]); MOST_SLICES], [first, second].into_iter().chain(output));
+        ([IoSlice::new(&[]); MAX_SLICES], [first, second].into_iter().chain(output));
     let count =
         slices.iter_mut().zip(parts).map(|(slice, part)| *slice = IoSlice::new(part)).count();
     socket.send_vectored_with_flags(&slices[..count], SEND_FLAGS)

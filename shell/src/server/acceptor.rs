@@ -1,4 +1,4 @@
-//! Accepts clients, only while there is a slot for them, and deals each to the least loaded thread.
+//! Accepts clients, only while there is a slot for them, and gives each to the least loaded thread.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -6,16 +6,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use millpond_core::Instant;
+use millpond_core::engine::Cluster;
 use socket2::Socket;
+use tracing::Level;
 
 use super::Shared;
 use super::listener::Endpoint;
-use super::log::Throttle;
+use super::log::{self, Throttle};
 use crate::driver::{Driver, socket};
 
-/// From each listener in one turn, so that a flood of clients cannot starve the open ones.
-const MOST_PER_TURN: usize = 64;
-/// No event says when a descriptor is free again.
+/// Accepts from each listener in one turn, so that a flood of clients cannot starve the open ones.
+const MAX_PER_TURN: usize = 64;
+/// The pause after a failed accept, since no event says when a descriptor is free again.
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 
 /// A socket on its way to an engine.
@@ -30,12 +32,13 @@ pub(super) struct Acceptor<'s, M> {
     listeners: usize,
     /// The listener that goes first in the next turn, so that none keeps the last slots.
     first: usize,
-    /// When to look again without waiting for an event.
-    pub retry_at: Option<Instant>,
+    retry_at: Option<Instant>,
+    /// For each listener, whether a client has been seen to inherit the socket options.
+    options_inherited: Vec<bool>,
     warnings: [Throttle<1>; 3],
 }
 
-/// Each is throttled apart, so that a flood of one hides no other.
+/// Each kind of warning is throttled apart, so that a flood of one hides no other.
 enum Warning {
     Failure,
     ServerFull,
@@ -58,17 +61,31 @@ impl<'s, M> Acceptor<'s, M> {
         for (socket, endpoint) in sockets.into_iter().zip(&shared.endpoints) {
             driver.listen(socket, endpoint.shared)?;
         }
-        Ok(Self { shared, listeners, first: 0, retry_at: None, warnings: Default::default() })
+        let (options_inherited, warnings) = (vec![false; listeners], Default::default());
+        Ok(Self { shared, listeners, first: 0, retry_at: None, options_inherited, warnings })
+    }
+
+    /// When to accept again without waiting for an event.
+    pub fn retry_at(&self) -> Option<Instant> {
+        self.retry_at
     }
 
     pub fn stop<'m>(&mut self, driver: &mut impl Driver<'m>) {
-        // Once a socket is closed, a successor may replace its file, which is then not ours.
+        let open = self.shared.directory.count();
+        if self.listeners > 0 && open > 0 {
+            log::write(
+                Level::INFO,
+                None,
+                format_args!("stopping: {open} connections get their replies first"),
+            );
+        }
+        // While a socket is open, no other file can have its file's inode.
         self.shared.endpoints[..self.listeners].iter().for_each(Endpoint::remove_file);
         driver.stop_listening();
         (self.listeners, self.retry_at) = (0, None);
     }
 
-    /// Accepts those that are waiting. This thread's own share goes into `own`.
+    /// Accepts the clients that are waiting. This thread's own share goes into `own`.
     pub fn accept<'m>(
         &mut self,
         now: Instant,
@@ -80,7 +97,7 @@ impl<'s, M> Acceptor<'s, M> {
         }
         self.retry_at = None;
         for listener in (self.first..self.listeners).chain(0..self.first) {
-            let mut budget = MOST_PER_TURN;
+            let mut budget = MAX_PER_TURN;
             while driver.may_accept(listener) {
                 if budget == 0 {
                     self.retry_at = Some(now);
@@ -148,12 +165,28 @@ impl<'s, M> Acceptor<'s, M> {
             client.reset();
             return None;
         }
+        if client.peer.is_some() {
+            self.set_options(&client);
+        }
         Some(client)
+    }
+
+    /// Linux copies a listener's options at the handshake, so clients that were queued before we
+    /// set them have none, and gVisor copies none at all. Clients are accepted in order, so once one
+    /// has inherited the options, all later ones have.
+    fn set_options(&mut self, client: &Client) {
+        let options = &self.shared.settings.socket;
+        let inherited = &mut self.options_inherited[client.listener];
+        *inherited = *inherited || options.are_inherited_by(&client.socket);
+        if !*inherited {
+            // This fails only if the client has gone, which its first receive will report.
+            let _ = options.apply(&client.socket);
+        }
     }
 
     fn warn(&mut self, kind: Warning, message: std::fmt::Arguments<'_>) {
         if self.warnings[kind as usize].allow().is_some() {
-            tracing::warn!("{message}");
+            log::write(Level::WARN, None, message);
         }
     }
 }

@@ -11,45 +11,45 @@ use super::sizing::Plan;
 use crate::sync::lock;
 
 pub(super) struct AddressLimit {
-    most: usize,
-    state: Mutex<State>,
+    limit: usize,
+    table: Mutex<Table>,
 }
 
-struct State {
-    /// At most half full, so it clears deleted entries in place and never grows.
+struct Table {
+    /// The map is at most half full, so it clears deleted entries in place and never grows.
     counts: HashMap<IpAddr, usize>,
-    /// By I/O thread and slot.
+    /// Each connection's address, by I/O thread and slot.
     owners: Vec<Vec<Option<IpAddr>>>,
     refused: u64,
 }
 
 impl AddressLimit {
-    pub fn new(most: usize, plan: &Plan) -> Self {
+    pub fn new(limit: usize, plan: &Plan) -> Self {
         let owners: Vec<_> =
             plan.lanes.iter().map(|lane| vec![None; lane.capacity.connections]).collect();
         let counts = HashMap::with_capacity(2 * (owners.iter().map(Vec::len).sum::<usize>() + 1));
-        Self { most, state: Mutex::new(State { counts, owners, refused: 0 }) }
+        Self { limit, table: Mutex::new(Table { counts, owners, refused: 0 }) }
     }
 
     /// Counts one more client from `address`, unless it is at the limit.
     pub fn admit(&self, address: IpAddr) -> bool {
-        let mut state = lock(&self.state);
-        let count = state.counts.entry(address).or_default();
-        let admitted = *count < self.most;
+        let mut table = lock(&self.table);
+        let count = table.counts.entry(address).or_default();
+        let admitted = *count < self.limit;
         *count += usize::from(admitted);
-        state.refused += u64::from(!admitted);
+        table.refused += u64::from(!admitted);
         admitted
     }
 
     /// Notes which connection an admitted client became.
     pub fn assign(&self, conn: ConnId, address: IpAddr) {
-        lock(&self.state).owners[usize::from(conn.engine())][conn.slot()] = Some(address);
+        lock(&self.table).owners[usize::from(conn.engine())][conn.slot()] = Some(address);
     }
 
     pub fn release_conn(&self, conn: ConnId) {
-        let state = &mut *lock(&self.state);
-        let address = state.owners[usize::from(conn.engine())][conn.slot()].take();
-        if let Some(Entry::Occupied(mut count)) = address.map(|address| state.counts.entry(address))
+        let table = &mut *lock(&self.table);
+        let address = table.owners[usize::from(conn.engine())][conn.slot()].take();
+        if let Some(Entry::Occupied(mut count)) = address.map(|address| table.counts.entry(address))
         {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
@@ -59,6 +59,6 @@ impl AddressLimit {
     }
 
     pub fn refused(&self) -> u64 {
-        lock(&self.state).refused
+        lock(&self.table).refused
     }
 }

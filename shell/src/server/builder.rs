@@ -8,15 +8,20 @@ use std::{fmt, io};
 
 use millpond_core::framing::{Framing, Lines};
 use millpond_core::{Capacity, Config};
+use tracing::Level;
 
+use super::descriptors::Descriptors;
 use super::directory::Directory;
+use super::log::{self, LogThread};
 use super::mailbox::Inbox;
 use super::sizing::Plan;
-use super::{Listener, Owner, Server, Shared, descriptors};
+use super::{Listener, Owner, Server, Shared, host};
 use crate::driver::socket::Options;
 use crate::driver::{Backend, Reactor, Waker};
 use crate::sync::Padded;
 use crate::workers::Size;
+
+const DEFAULT_MAX_CONNECTIONS: usize = 10_000;
 
 /// Collects a [`Server`]'s settings. Those that cannot work together are refused when it is bound.
 ///
@@ -35,8 +40,23 @@ use crate::workers::Size;
 #[must_use]
 pub struct Builder<M = ()> {
     settings: Settings,
+    limits: ConnectionLimits,
     listeners: Vec<Listener>,
     messages: PhantomData<fn(M)>,
+}
+
+/// The connection limit and the outbound reserve as they were asked for. [`Settings`] gets their
+/// final values.
+#[derive(Clone, Copy)]
+struct ConnectionLimits {
+    total: Option<usize>,
+    outbound: Reserve,
+}
+
+#[derive(Clone, Copy)]
+enum Reserve {
+    Total(usize),
+    PerClient(usize),
 }
 
 pub(super) struct Settings {
@@ -64,7 +84,7 @@ impl Default for Builder {
             engine: Config::new(&Lines::LF),
             backend: Backend::Auto,
             io_threads: None,
-            max_connections: 10_000,
+            max_connections: DEFAULT_MAX_CONNECTIONS,
             max_per_address: None,
             reserve_outbound: 0,
             max_frame: 1024 * 1024,
@@ -75,7 +95,8 @@ impl Default for Builder {
             socket: Options { nodelay: true, keepalive: Some(Duration::from_secs(120)) },
             grace: Duration::from_secs(10),
         };
-        Self { settings, listeners: Vec::new(), messages: PhantomData }
+        let limits = ConnectionLimits { total: None, outbound: Reserve::Total(0) };
+        Self { settings, limits, listeners: Vec::new(), messages: PhantomData }
     }
 }
 
@@ -97,9 +118,11 @@ impl<M> Builder<M> {
     }
 
     /// The most connections of the whole server, accepted and outbound. When it is full, new
-    /// clients wait in the backlog. 10,000 by default.
-    pub fn max_connections(self, connections: usize) -> Self {
-        self.set(|settings| settings.max_connections = connections)
+    /// clients wait in the backlog. By default 10,000, or fewer if the process cannot have that
+    /// many descriptors.
+    pub fn max_connections(mut self, connections: usize) -> Self {
+        self.limits.total = Some(connections);
+        self
     }
 
     /// The most connections from one IP address. Any more are reset. No limit by default.
@@ -108,12 +131,20 @@ impl<M> Builder<M> {
     }
 
     /// Keeps this many of the connections for outbound ones, so that clients cannot take them
-    /// all. A proxy should keep half. None by default.
+    /// all. None by default.
     ///
     /// The reserve is divided among the I/O threads, and raised so that each has at least one. A
     /// hook's `connect` uses its own thread's share, and the tick's uses the first thread's.
-    pub fn reserve_outbound(self, connections: usize) -> Self {
-        self.set(|settings| settings.reserve_outbound = connections)
+    pub fn reserve_outbound(mut self, connections: usize) -> Self {
+        self.limits.outbound = Reserve::Total(connections);
+        self
+    }
+
+    /// Like [`reserve_outbound`](Self::reserve_outbound), but keeps this many for each client,
+    /// whatever the connection limit is. A proxy should keep 1, which is half of all connections.
+    pub fn reserve_outbound_per_client(mut self, connections: usize) -> Self {
+        self.limits.outbound = Reserve::PerClient(connections);
+        self
     }
 
     /// The largest payload, in bytes, in either direction. 1 MiB by default. A length field that
@@ -123,7 +154,8 @@ impl<M> Builder<M> {
     }
 
     /// The ceiling for buffers, in bytes, which become resident only once used. By default
-    /// 256 MiB, or 64 MiB for each I/O thread if that is more.
+    /// 256 MiB, or 64 MiB for each I/O thread if that is more, but at most a quarter of the memory
+    /// that the machine, the container and `ulimit` allow.
     pub fn memory(self, bytes: usize) -> Self {
         self.set(|settings| settings.memory = Some(bytes))
     }
@@ -208,7 +240,12 @@ impl<M> Builder<M> {
 
     /// Sets the type of the messages that a [`Handle`](crate::Handle) can post to the handler.
     pub fn messages<T: Send>(self) -> Builder<T> {
-        Builder { settings: self.settings, listeners: self.listeners, messages: PhantomData }
+        Builder {
+            settings: self.settings,
+            limits: self.limits,
+            listeners: self.listeners,
+            messages: PhantomData,
+        }
     }
 
     /// Adds a listener.
@@ -225,30 +262,39 @@ impl<M> Builder<M> {
     /// Binds the listeners, or `127.0.0.1:7878` if none was added. Raises the process's limit on
     /// descriptors if the connections need that.
     pub fn build(self) -> io::Result<Server<M>> {
-        let Self { settings, mut listeners, .. } = self;
+        let Self { mut settings, limits, mut listeners, .. } = self;
+        let log_thread = LogThread::start()?;
         if listeners.is_empty() {
             listeners.push(Listener::tcp("127.0.0.1:7878"));
         }
         let framings: Vec<_> =
             listeners.iter().map(|listener| listener.framing_or(&settings.framing)).collect();
-        let plan = Plan::new(&settings, &framings)?;
-        descriptors::reserve(settings.max_connections, plan.lanes.len(), listeners.len())?;
+        fit_descriptors(&mut settings, limits, &framings)?;
+        let plan = fit_memory(&mut settings, &framings, host::memory())?;
         let (backend, reactors) = choose_backend(settings.backend, plan.lanes.len())?;
         let (reactors, wakers): (_, Vec<_>) = reactors.into_iter().unzip();
-        let bound = listeners.into_iter().map(|listener| listener.bind(&settings));
-        let (sockets, endpoints) = bound.collect::<io::Result<_>>()?;
+        check_reservable(&plan)?;
+        let (sockets, endpoints) = Listener::bind_all(listeners, &settings)?;
 
         let directory = Directory::new(&settings, &plan, &framings, wakers);
         let inboxes = plan.lanes.iter().map(|lane| Padded(Inbox::new(&lane.capacity))).collect();
-        let shared = Owner(Arc::new(Shared { settings, plan, endpoints, directory, inboxes }));
-        Ok(Server { shared, backend, reactors, sockets })
+        let shared = Owner(Arc::new(Shared {
+            settings,
+            plan,
+            endpoints,
+            directory,
+            grace_ended: Arc::default(),
+            inboxes,
+        }));
+        Ok(Server { shared, backend, reactors, sockets, log_thread })
     }
 
     /// The framing, settings, sizes and shutdown grace of one engine that does all the work.
     pub(crate) fn into_one_engine(
         self,
     ) -> io::Result<(Arc<dyn Framing>, Config<'static>, Capacity, Duration)> {
-        let settings = Settings { io_threads: Some(1), workers: None, ..self.settings };
+        let mut settings = Settings { io_threads: Some(1), workers: None, ..self.settings };
+        self.limits.apply(&mut settings, DEFAULT_MAX_CONNECTIONS);
         let capacity = Plan::new(&settings, &[])?.lanes[0].capacity;
         Ok((settings.framing, settings.engine, capacity, settings.grace))
     }
@@ -259,6 +305,77 @@ impl<M> Builder<M> {
     }
 }
 
+impl ConnectionLimits {
+    /// `default` is the limit if none was set.
+    fn apply(self, settings: &mut Settings, default: usize) {
+        let total = self.total.unwrap_or(default);
+        settings.max_connections = total;
+        settings.reserve_outbound = match self.outbound {
+            Reserve::Total(outbound) => outbound,
+            Reserve::PerClient(each) => total - total / each.saturating_add(1),
+        };
+    }
+}
+
+/// Settles the connection limit, and gets the descriptors for it. There is a framing for each
+/// listener.
+fn fit_descriptors(
+    settings: &mut Settings,
+    limits: ConnectionLimits,
+    framings: &[Arc<dyn Framing>],
+) -> io::Result<()> {
+    limits.apply(settings, DEFAULT_MAX_CONNECTIONS);
+    let (wanted, threads) = (settings.max_connections, Plan::new(settings, framings)?.lanes.len());
+    let descriptors = Descriptors::raise_for(wanted, threads, framings.len())?;
+    let available = descriptors.max_connections();
+    if limits.total.is_none() && available < wanted {
+        // Nobody chose this limit, so some descriptors are left for the program's own files.
+        let fitting = available - available / 16;
+        limits.apply(settings, fitting);
+        if fitting <= settings.reserve_outbound {
+            return descriptors.reserve(wanted);
+        }
+        log::write(
+            Level::INFO,
+            None,
+            format_args!("the connection limit is {fitting}; raise `ulimit -n` for {wanted}"),
+        );
+    }
+    descriptors.reserve(settings.max_connections)
+}
+
+/// Plans the server. A default budget is cut to a quarter of `host_memory`, and the default number
+/// of I/O threads to as many as that is enough for.
+fn fit_memory(
+    settings: &mut Settings,
+    framings: &[Arc<dyn Framing>],
+    host_memory: usize,
+) -> io::Result<Plan> {
+    let usual = Plan::new(settings, framings)?;
+    if settings.memory.is_some() || usual.budget().buffers <= host_memory / 4 {
+        return Ok(usual);
+    }
+    settings.memory = Some(host_memory / 4);
+    let fewest_threads = settings.io_threads.unwrap_or(1);
+    let mut threads = usual.lanes.len();
+    loop {
+        match Plan::new(settings, framings) {
+            Err(_) if threads > fewest_threads => threads -= 1,
+            result => return result,
+        }
+        settings.io_threads = Some(threads);
+    }
+}
+
+/// Refuses a plan whose memory could not be had when the server starts to run.
+fn check_reservable(plan: &Plan) -> io::Result<()> {
+    /// The connect thread, the workers' manager, and the thread that `spawn` starts.
+    const OTHER_THREADS: usize = 3;
+    let (budget, threads) = (plan.budget(), plan.lanes.len());
+    let bytes = budget.buffers.saturating_add(budget.tables).saturating_add(budget.workers);
+    host::check_reservable(bytes, threads, threads + OTHER_THREADS)
+}
+
 fn choose_backend(wanted: Backend, threads: usize) -> io::Result<(Backend, Vec<(Reactor, Waker)>)> {
     let start = |backend| (0..threads).map(|_| Reactor::new(backend)).collect::<io::Result<_>>();
     let first = if wanted == Backend::Auto { Backend::NATIVE } else { wanted };
@@ -266,7 +383,11 @@ fn choose_backend(wanted: Backend, threads: usize) -> io::Result<(Backend, Vec<(
         Ok(reactors) => Ok((first, reactors)),
         Err(error) if first == Backend::Mio => Err(error),
         Err(error) if wanted == Backend::Auto => {
-            tracing::warn!("using the mio backend, because {first} is not available: {error}");
+            log::write(
+                Level::WARN,
+                None,
+                format_args!("using the mio backend, because {first} is not available: {error}"),
+            );
             Ok((Backend::Mio, start(Backend::Mio)?))
         }
         Err(error) => {
@@ -280,5 +401,31 @@ fn choose_backend(wanted: Backend, threads: usize) -> io::Result<(Backend, Vec<(
 impl<M> fmt::Debug for Builder<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1024 * 1024;
+
+    fn fit(builder: Builder, host_memory: usize) -> io::Result<Plan> {
+        fit_memory(&mut { builder.settings }, &[], host_memory)
+    }
+
+    #[test]
+    fn many_threads_in_a_small_container_share_a_quarter_of_it() {
+        let plan = fit(Server::builder().io_threads(64), 4096 * MIB).unwrap();
+        assert_eq!(plan.lanes.len(), 64);
+        assert!((512 * MIB..=1024 * MIB).contains(&plan.budget().buffers));
+    }
+
+    #[test]
+    fn threads_give_way_to_a_small_host_only_if_they_were_not_set() {
+        let fits = |threads, host| fit(Server::builder().io_threads(threads), host).is_ok();
+        let smallest_host = (1..1024).map(|size| size * MIB).find(|&host| fits(1, host)).unwrap();
+        assert!(!fits(2, smallest_host));
+        assert_eq!(fit(Server::builder(), smallest_host).unwrap().lanes.len(), 1);
     }
 }

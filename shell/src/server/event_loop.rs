@@ -11,11 +11,10 @@ use socket2::Socket;
 
 use super::Shared;
 use super::acceptor::{Acceptor, Client, canonical};
-use super::dialer::Dialer;
+use super::connect_thread::ConnectThread;
+use super::connector::Connector;
 use super::jobs::Workshop;
 use super::mailbox::Mailbox;
-use super::resolver::Resolver;
-use crate::driver::socket::Options;
 use crate::driver::{Driver, Source};
 use crate::sync::lock;
 
@@ -26,7 +25,7 @@ const FIRST_LOOK: i32 = 32;
 /// What an I/O thread works with.
 pub(super) struct Team<'t, 'm, H: Handler<M>, M> {
     pub shared: &'m Shared<M>,
-    pub resolver: &'m Resolver,
+    pub connect_thread: &'m ConnectThread,
     pub workshop: Option<&'t Workshop<'m, H, M>>,
     /// Where every engine's clock starts.
     pub epoch: std::time::Instant,
@@ -39,7 +38,7 @@ pub(super) struct EventLoop<'t, 'm, D, H: Handler<M>, M> {
     engine: Engine<'m, H, M>,
     /// Only the first thread's has listeners.
     acceptor: Acceptor<'m, M>,
-    dialer: Dialer<'m>,
+    connector: Connector<'m>,
     mailbox: Mailbox<'m, M>,
     clients: Vec<Client>,
     jobs: Vec<Job<'m, H::Session>>,
@@ -77,7 +76,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         let (shared, capacity) = (team.shared, &team.shared.plan.lanes[lane].capacity);
         Ok(Self {
             acceptor: Acceptor::new(shared, listeners, &mut driver)?,
-            dialer: Dialer::new(shared.settings.socket, team.resolver, lane, capacity),
+            connector: Connector::new(shared.settings.socket, team.connect_thread, lane, capacity),
             mailbox: Mailbox::new(shared, lane),
             clients: Vec::with_capacity(capacity.connections),
             jobs: Vec::with_capacity(capacity.jobs),
@@ -133,6 +132,9 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             self.acceptor.stop(&mut self.driver);
             self.engine.stop_input();
         }
+        if rung && self.stage != Stage::Serving && shared.grace_ended.load(SeqCst) {
+            self.stage = Stage::Delivering(now);
+        }
         // Read before the mail, so that all that the other threads passed on is seen.
         if let Stage::Settling { until, end } = self.stage
             && (now >= until || shared.inboxes.iter().all(|inbox| inbox.settled.load(SeqCst)))
@@ -148,7 +150,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             clients.drain(..).for_each(|client| self.open(client));
             self.clients = clients;
         }
-        self.dialer.poll(rung, &mut self.driver, &mut self.engine);
+        self.connector.poll(rung, &mut self.driver, &mut self.engine);
         if let Some(workshop) = self.team.workshop {
             workshop.collect(self.lane, &mut self.engine, &mut self.jobs);
         }
@@ -180,10 +182,6 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             }
             address => address,
         };
-        if !Options::INHERITED && client.peer.is_some() {
-            // It fails only if the client has gone, which its first receive will report.
-            let _ = shared.settings.socket.apply(&client.socket);
-        }
         let opened = Opened {
             peer: client.peer,
             local: local.map(canonical),
@@ -193,11 +191,11 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         let Ok(conn) = self.engine.open_with(&opened, &*endpoint.framing) else {
             return client.reset();
         };
-        tracing::debug!(%conn, peer = ?client.peer, "opened");
+        super::log::opened(conn, client.peer);
         if let Some((addresses, peer)) = shared.directory.addresses.as_ref().zip(client.peer) {
             addresses.assign(conn, peer.ip());
         }
-        let source = Source { listener: client.listener, is_unix: client.peer.is_none() };
+        let source = Source { listener: Some(client.listener), is_unix: client.peer.is_none() };
         self.driver.attach(conn, client.socket, source);
     }
 
@@ -220,17 +218,17 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         // Sends that answer no receive, as in a broadcast, and how many call for a look at the input.
         let (mut fan_out, mut look_at) = (0, FIRST_LOOK);
         while let Some(op) = self.engine.poll_op() {
-            let Self { engine, driver, dialer, probes, .. } = self;
+            let Self { engine, driver, connector, probes, .. } = self;
             fan_out +=
                 i32::from(matches!(op, Op::Send(_))) - i32::from(matches!(op, Op::Recv { .. }));
             match op {
                 Op::Recv { conn, seq, into } => driver.recv(conn, seq, into, engine),
                 Op::Send(conn) => driver.send(conn, engine),
-                Op::Connect { conn, target } => dialer.start(conn, target, driver, engine),
+                Op::Connect { conn, target } => connector.start(conn, target, driver, engine),
                 Op::ShutdownWrite(conn) => driver.shutdown_write(conn, engine),
                 Op::Probe(conn) => probes.push((conn, driver.probe(conn))),
                 Op::Cancel(conn) => {
-                    dialer.cancel(conn, engine);
+                    connector.cancel(conn, engine);
                     driver.cancel(conn, engine);
                     engine.complete(Done::Cancel(conn));
                 }
@@ -258,7 +256,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             Stage::Settling { until, .. } | Stage::Delivering(until) => Some(until),
             Stage::Serving | Stage::Closing => None,
         };
-        [self.engine.next_deadline(), self.acceptor.retry_at, grace].into_iter().flatten().min()
+        [self.engine.next_deadline(), self.acceptor.retry_at(), grace].into_iter().flatten().min()
     }
 
     /// What the wait needs in order to end by `deadline`. A timeout starts and cancels a kernel

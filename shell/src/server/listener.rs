@@ -1,6 +1,7 @@
 //! Where a server listens.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+#[cfg(unix)]
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +11,10 @@ use millpond_core::framing::Framing;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::builder::Settings;
+#[cfg(unix)]
+use super::socket_file::SocketFile;
 
-/// The kernel lowers this to its own limit. Windows gives a long backlog only when it is asked
+/// The kernel lowers the backlog to its own limit. Windows gives a long backlog only when it is asked
 /// with a negative number, which its headers call `SOMAXCONN_HINT`.
 const BACKLOG: i32 = if cfg!(windows) { -65_535 } else { 65_535 };
 
@@ -47,24 +50,24 @@ enum Source {
 /// What is kept of a listener once it is bound.
 pub(super) struct Endpoint {
     pub address: Option<SocketAddr>,
-    /// The caller opened it, and may have other descriptors of it.
+    /// The caller opened the socket, and may have other descriptors of it.
     pub shared: bool,
     pub framing: Arc<dyn Framing>,
     #[cfg(feature = "tls")]
     pub tls: Option<crate::Tls>,
-    /// The socket file that we made.
-    file: std::sync::Mutex<Option<PathBuf>>,
+    #[cfg(unix)]
+    file: Option<SocketFile>,
 }
 
 impl Listener {
     /// Listens on the first of `address`'s IP addresses that this machine has. `[::]` takes IPv4
-    /// clients too.
+    /// clients too, unless the server also has an IPv4 listener on that port.
     pub fn tcp(address: impl ToSocketAddrs) -> Self {
         Self::new(Source::Tcp(address.to_socket_addrs().map(Iterator::collect)))
     }
 
-    /// Listens on a Unix socket. The file is removed when the server stops, and one that a dead
-    /// server left behind is replaced.
+    /// Listens on a Unix socket. The file is removed when the server stops, unless another has
+    /// taken its place. One that a dead server left behind is replaced.
     #[cfg(unix)]
     pub fn unix(path: impl Into<PathBuf>) -> Self {
         Self::new(Source::Unix(path.into()))
@@ -94,33 +97,63 @@ impl Listener {
         Arc::clone(self.framing.as_ref().unwrap_or(default))
     }
 
-    pub(super) fn bind(self, settings: &Settings) -> io::Result<(Socket, Endpoint)> {
+    /// Binds a server's listeners, in order.
+    pub(super) fn bind_all(
+        listeners: Vec<Self>,
+        settings: &Settings,
+    ) -> io::Result<(Vec<Socket>, Vec<Endpoint>)> {
+        let addresses = listeners.iter().flat_map(Self::addresses);
+        let ipv4_ports = addresses.filter(SocketAddr::is_ipv4).map(|address| address.port());
+        let mut siblings = Siblings {
+            ipv4_ports: ipv4_ports.filter(|&port| port != 0).collect(),
+            bound: Vec::new(),
+        };
+        let bind = |listener: Self| {
+            let (socket, endpoint) = listener.bind(settings, &siblings)?;
+            siblings.bound.extend(endpoint.address);
+            Ok((socket, endpoint))
+        };
+        listeners.into_iter().map(bind).collect()
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        match &self.source {
+            Source::Tcp(Ok(addresses)) => addresses.clone(),
+            Source::Open(socket) => {
+                socket.local_addr().ok().and_then(|ours| ours.as_socket()).into_iter().collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn bind(self, settings: &Settings, siblings: &Siblings) -> io::Result<(Socket, Endpoint)> {
         #[cfg(feature = "tls")]
         self.tls.iter().try_for_each(crate::Tls::check)?;
-        let framing = self.framing_or(&settings.framing);
-        let shared = matches!(self.source, Source::Open(_));
-        let (socket, file) = match self.source {
-            Source::Tcp(addresses) => (bind_tcp(addresses)?, None),
-            #[cfg(unix)]
-            Source::Unix(path) => {
-                let socket = once_free(|| bind_unix(&path));
-                (socket.map_err(|error| explain(&path.display(), error))?, Some(path))
-            }
-            Source::Open(socket) => (socket, None),
-        };
         let mut endpoint = Endpoint {
             address: None,
-            shared,
-            framing,
+            shared: matches!(self.source, Source::Open(_)),
+            framing: self.framing_or(&settings.framing),
             #[cfg(feature = "tls")]
             tls: self.tls,
-            file: file.into(),
+            #[cfg(unix)]
+            file: None,
+        };
+        let socket = match self.source {
+            Source::Tcp(addresses) => bind_tcp(addresses, siblings)?,
+            #[cfg(unix)]
+            Source::Unix(path) => {
+                let bound = once_free(|| SocketFile::bind(&path));
+                let (socket, file) = bound.map_err(|error| explain(&path.display(), error))?;
+                endpoint.file = Some(file);
+                socket
+            }
+            Source::Open(socket) => socket,
         };
         endpoint.address = socket.local_addr()?.as_socket();
         if endpoint.address.is_some() {
             settings.socket.apply(&socket)?;
         }
-        // Only now, so that even the first client inherits the options.
+        // Listening comes after the options, so that even the first client inherits them.
         socket.listen(BACKLOG)?;
         socket.set_nonblocking(true)?;
         Ok((socket, endpoint))
@@ -143,20 +176,31 @@ impl From<std::os::unix::net::UnixListener> for Listener {
 }
 
 impl Endpoint {
+    /// Removes the Unix socket file, if this listener made one.
     pub fn remove_file(&self) {
-        if let Some(file) = crate::sync::lock(&self.file).take() {
-            let _ = std::fs::remove_file(file);
-        }
+        #[cfg(unix)]
+        self.file.iter().for_each(SocketFile::remove);
     }
 }
 
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        self.remove_file();
+/// What binding one listener needs to know of the server's others.
+struct Siblings {
+    ipv4_ports: Vec<u16>,
+    bound: Vec<SocketAddr>,
+}
+
+impl Siblings {
+    /// A listener that is bound already, and takes some of the clients that `address` would.
+    fn overlapping(&self, address: SocketAddr) -> Option<&SocketAddr> {
+        self.bound.iter().find(|other| {
+            let ips = [other.ip(), address.ip()];
+            (other.port(), other.is_ipv4()) == (address.port(), address.is_ipv4())
+                && (ips[0] == ips[1] || ips.iter().any(|ip| ip.is_unspecified()))
+        })
     }
 }
 
-fn bind_tcp(addresses: io::Result<Vec<SocketAddr>>) -> io::Result<Socket> {
+fn bind_tcp(addresses: io::Result<Vec<SocketAddr>>, siblings: &Siblings) -> io::Result<Socket> {
     let bind = |address: SocketAddr| {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // On Unix this only skips TIME_WAIT. On Windows it would let another program take the port.
@@ -165,7 +209,8 @@ fn bind_tcp(addresses: io::Result<Vec<SocketAddr>>) -> io::Result<Socket> {
         #[cfg(windows)]
         crate::driver::winsock::set_exclusive_address(&socket)?;
         if address.is_ipv6() {
-            socket.set_only_v6(false)?;
+            let shares_port = siblings.ipv4_ports.contains(&address.port());
+            socket.set_only_v6(address.ip().is_unspecified() && shares_port)?;
         }
         socket.bind(&SockAddr::from(address)).map(|()| socket)
     };
@@ -176,7 +221,15 @@ fn bind_tcp(addresses: io::Result<Vec<SocketAddr>>) -> io::Result<Socket> {
             Ok(socket) => return Ok(socket),
             // Moving on to the name's next address would hide that a server is running already.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                return Err(explain(&address, error));
+                let Some(other) = siblings.overlapping(address) else {
+                    return Err(explain(&address, error));
+                };
+                let why =
+                    format!("it overlaps this server's listener on {other}; keep one of them");
+                return Err(io::Error::new(
+                    error.kind(),
+                    format!("cannot listen on {address}: {why}"),
+                ));
             }
             Err(error) => failure = explain(&address, error),
         }
@@ -184,28 +237,8 @@ fn bind_tcp(addresses: io::Result<Vec<SocketAddr>>) -> io::Result<Socket> {
     Err(failure)
 }
 
-#[cfg(unix)]
-fn bind_unix(path: &std::path::Path) -> io::Result<Socket> {
-    use std::os::unix::fs::FileTypeExt;
-
-    let (address, new_socket) =
-        (SockAddr::unix(path)?, || Socket::new(Domain::UNIX, Type::STREAM, None));
-    if path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()) {
-        let caller = new_socket()?;
-        caller.set_nonblocking(true)?;
-        if caller
-            .connect(&address)
-            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-        {
-            std::fs::remove_file(path)?;
-        }
-    }
-    let socket = new_socket()?;
-    socket.bind(&address).map(|()| socket)
-}
-
 /// The io_uring of a server that was killed holds its listeners for some milliseconds more.
-fn once_free(bind: impl Fn() -> io::Result<Socket>) -> io::Result<Socket> {
+fn once_free<T>(bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
     for pause in [10, 20, 40, 80, 150, 200].map(Duration::from_millis) {
         match bind() {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => std::thread::sleep(pause),

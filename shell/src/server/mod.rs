@@ -4,23 +4,30 @@ mod acceptor;
 mod addresses;
 mod builder;
 mod censuses;
+mod connect_thread;
+mod connector;
 mod descriptors;
-mod dialer;
 mod directory;
 mod event_loop;
 mod framings;
 mod handle;
+mod happy_eyeballs;
+mod host;
 mod jobs;
 mod listener;
-mod log;
+pub(crate) mod log;
 mod mailbox;
 mod metrics;
 mod resolver;
 mod sizing;
+#[cfg(unix)]
+mod socket_file;
 mod threads;
+mod unix_backlog;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
 use std::{fmt, io};
 
@@ -62,6 +69,7 @@ pub struct Server<M = ()> {
     backend: Backend,
     reactors: Vec<Reactor>,
     sockets: Vec<Socket>,
+    log_thread: log::LogThread,
 }
 
 /// A server on threads of its own. Dropping this stops the server and waits for it.
@@ -76,6 +84,7 @@ pub struct Server<M = ()> {
 #[must_use = "dropping it stops the server"]
 pub struct Running<M = ()> {
     handle: Handle<M>,
+    grace_ended: Arc<AtomicBool>,
     thread: Option<JoinHandle<io::Result<()>>>,
 }
 
@@ -85,6 +94,8 @@ struct Shared<M> {
     plan: Plan,
     endpoints: Vec<Endpoint>,
     directory: Directory,
+    /// Set by [`Running::stop_now`], before it stops the server.
+    grace_ended: Arc<AtomicBool>,
     inboxes: Box<[Padded<Inbox<M>>]>,
 }
 
@@ -129,11 +140,11 @@ impl<M: Send> Server<M> {
         H: Handler<M, Session: Send> + Send + Sync + 'static,
         M: 'static,
     {
-        let handle = self.handle();
+        let (handle, grace_ended) = (self.handle(), Arc::clone(&self.shared.0.grace_ended));
         let thread = std::thread::Builder::new().name("millpond".into());
         let ((ready, readies), io_threads) = (std::sync::mpsc::channel(), self.io_threads());
         let thread = thread.spawn(move || threads::run(self, &handler, &|| _ = ready.send(())))?;
-        let mut running = Running { handle, thread: Some(thread) };
+        let mut running = Running { handle, grace_ended, thread: Some(thread) };
         if readies.iter().take(io_threads).count() < io_threads {
             running.wait()?;
         }
@@ -166,6 +177,11 @@ impl<M: Send> Server<M> {
         self.reactors.len()
     }
 
+    /// The connection limit. One that was not set may have shrunk to fit the host.
+    pub fn max_connections(&self) -> usize {
+        self.shared.0.settings.max_connections
+    }
+
     /// The most memory that it will use.
     pub fn memory(&self) -> MemoryBudget {
         self.shared.0.plan.budget()
@@ -182,6 +198,13 @@ impl<M> Running<M> {
     pub fn stop(self) -> io::Result<()> {
         self.handle.stop();
         self.join()
+    }
+
+    /// Like [`stop`](Self::stop), but with no grace, even if a stop has begun already: connections
+    /// that have output left are reset.
+    pub fn stop_now(self) -> io::Result<()> {
+        self.grace_ended.store(true, SeqCst);
+        self.stop()
     }
 
     /// Waits until something else stops the server.

@@ -7,9 +7,9 @@ use std::{io, thread};
 use millpond_core::{Config, Engine, Handler, Storage};
 use socket2::Socket;
 
+use super::connect_thread::ConnectThread;
 use super::event_loop::{EventLoop, Team};
 use super::jobs::Workshop;
-use super::resolver::Resolver;
 use super::{Server, Shared, handle};
 use crate::HeapStorage;
 use crate::driver::{Driver, WithDriver};
@@ -21,23 +21,33 @@ where
     H: Handler<M, Session: Send> + Sync,
     M: Send,
 {
-    let Server { shared: owner, reactors, mut sockets, .. } = server;
-    let (shared, resolver) = (&*owner.0, &Resolver::new(&owner.0.plan));
+    let Server { shared: owner, reactors, mut sockets, log_thread: _log_thread, .. } = server;
+    let shared = &*owner.0;
+    let slots = shared.plan.lanes.iter().map(|lane| lane.capacity.connections);
+    let (ref connect_thread, poll) = ConnectThread::new(slots)?;
     let storages = shared.plan.lanes.iter().map(|lane| HeapStorage::new(lane.capacity));
     let mut storages = storages.collect::<io::Result<Vec<_>>>()?;
     let workshop = shared.settings.workers.map(|size| Workshop::new(size, handler, shared));
-    let team =
-        Team { shared, resolver, workshop: workshop.as_ref(), epoch: std::time::Instant::now() };
+    let team = Team {
+        shared,
+        connect_thread,
+        workshop: workshop.as_ref(),
+        epoch: std::time::Instant::now(),
+    };
 
     thread::scope(|scope| {
         // However this ends, the other threads must be told, or the scope would wait for ever.
         let _helpers = Finally(|| {
             shared.directory.stop();
-            resolver.finish();
+            connect_thread.finish();
             workshop.iter().for_each(|workshop| workshop.crew.finish());
         });
         let named = |name: String| thread::Builder::new().name(name);
-        named("millpond-names".into()).spawn_scoped(scope, || resolver.serve(&shared.directory))?;
+        let connects = named("millpond-connect".into()).spawn_scoped(scope, || {
+            let _others = Finally(|| shared.directory.stop());
+            let notify = |lane: usize| shared.directory.lanes[lane].bell.ring();
+            connect_thread.run(poll, shared.settings.socket, notify)
+        })?;
         if let Some(workshop) = &workshop {
             manager_thread().spawn_scoped(scope, || workshop.crew.manage(workshop))?;
         }
@@ -57,10 +67,12 @@ where
                 spawned.inspect_err(|_| shared.directory.stop())
             });
         let lanes: Vec<_> = lanes.collect();
-        // All are joined before a panic goes on, since the others still need the workers.
+        // All I/O threads are joined before a panic goes on, since the others still need the workers.
         let joined: Vec<_> = lanes.into_iter().map(|lane| lane.map(|lane| lane.join())).collect();
+        connect_thread.finish();
         let results = joined
             .into_iter()
+            .chain([Ok(connects.join())])
             .map(|lane| lane?.unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         results.fold(Ok(()), io::Result::and)
     })

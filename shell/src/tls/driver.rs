@@ -124,7 +124,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
 
     fn attach(&mut self, conn: ConnId, socket: Socket, source: Source) {
         self.inner.attach(conn, socket, source);
-        if let Some(tls) = &self.listeners[source.listener] {
+        if let Some(Some(tls)) = source.listener.map(|listener| &self.listeners[listener]) {
             let link = Link::new(conn, tls, self.now());
             *self.links.by_slot.at(conn.slot()) = Some(Box::new(Entry { link, listed: None }));
             self.links.touched.push(conn);

@@ -382,7 +382,11 @@ impl<'m> Link<'m> {
 
     #[cold]
     fn alert(&mut self, error: &rustls::Error, common: &Common) {
-        tracing::debug!(conn = %self.conn, "TLS failed: {error}");
+        crate::server::log::write(
+            tracing::Level::DEBUG,
+            Some(self.conn),
+            format_args!("TLS failed: {error}"),
+        );
         (self.state, self.deadline) = (State::Alerting, Some(common.now + ALERT_TIMEOUT));
         self.alerted = !self.output.waiting.is_empty();
         self.output.encrypted = 0;

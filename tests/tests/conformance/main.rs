@@ -14,6 +14,8 @@ mod crowds;
 mod deadlines;
 mod frames;
 #[cfg(target_os = "linux")]
+mod host;
+#[cfg(target_os = "linux")]
 mod iowait;
 #[cfg(target_os = "linux")]
 mod large_blocks;

@@ -2,19 +2,20 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::TcpListener;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use millpond::{Backend, CloseReason, Conn, Server};
+use millpond::{Backend, CloseReason, Conn, Listener, Server};
 use rlimit::Resource;
 use socket2::SockRef;
 
 use crate::backpressure::eight_blocks;
 use crate::harness::{
-    Client, KIB, MIB, PATIENCE, Setup, echo, eventually, framed, in_own_process, millis,
+    Client, FOREVER, KIB, MIB, PATIENCE, Setup, echo, eventually, framed, in_own_process, millis,
 };
 use crate::obedient::{Obedient, assert_downloads, filler};
 
@@ -29,7 +30,9 @@ every_driver! {
     accepting_rests_at_the_descriptor_limit_and_resumes_by_itself,
     a_full_table_is_logged_and_causes_no_spin,
     accepted_sockets_have_the_options_that_were_set,
+    clients_that_were_queued_on_an_open_listener_have_the_options_too,
     a_stopped_server_leaves_no_descriptor_or_thread,
+    stop_now_ends_a_grace_that_has_begun_with_a_reset,
     a_server_never_interrupts_the_thread_that_built_it,
     memory_that_cannot_be_reserved_fails_the_spawn,
 }
@@ -202,31 +205,59 @@ fn descriptors() -> Vec<i32> {
     names.map(|name| name.to_str().unwrap().parse().unwrap()).collect()
 }
 
+/// Checks the server's end of `client`. `keepalive` is the seconds that finding a dead peer takes.
+#[track_caller]
+fn assert_options(client: &mut Client, nodelay: bool, keepalive: Option<u64>) {
+    client.assert_echoes(b"accepted");
+    let ours = client.socket().local_addr().ok();
+    let still_open = |fd: &i32| fs::read_link(format!("/proc/self/fd/{fd}")).is_ok();
+    // SAFETY: each is open, and nothing in this process closes one meanwhile.
+    let borrow = |fd| unsafe { BorrowedFd::borrow_raw(fd) };
+    let accepted =
+        descriptors().into_iter().filter(still_open).map(borrow).find(|fd| {
+            SockRef::from(fd).peer_addr().ok().and_then(|peer| peer.as_socket()) == ours
+        });
+    let socket = SockRef::from(accepted.as_ref().unwrap());
+    let probing =
+        socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
+    let within = (socket.tcp_keepalive_time().unwrap() + probing).as_secs();
+    assert_eq!(socket.keepalive().unwrap().then_some(within), keepalive);
+    assert_eq!(socket.tcp_nodelay().unwrap(), nodelay);
+    assert!(socket.nonblocking().unwrap());
+}
+
+/// Settings, each with the `nodelay` and `keepalive` that it should give.
+fn socket_settings(setup: Setup) -> [(millpond::Builder, bool, Option<u64>); 3] {
+    let changed = setup.builder().nodelay(false).keepalive(Some(Duration::from_secs(24)));
+    [
+        (setup.builder(), true, Some(120)),
+        (changed, false, Some(24)),
+        (setup.builder().keepalive(None), true, None),
+    ]
+}
+
 fn accepted_sockets_have_the_options_that_were_set(setup: Setup) {
     in_own_process(|| {
-        let changed = setup.builder().nodelay(false).keepalive(Some(Duration::from_secs(24)));
-        for (builder, nodelay, keepalive) in [
-            (setup.builder(), true, Some(120)),
-            (changed, false, Some(24)),
-            (setup.builder().keepalive(None), true, None),
-        ] {
+        for (builder, nodelay, keepalive) in socket_settings(setup) {
             let server = setup.serve(builder, echo);
-            let mut client = server.connect();
-            client.assert_echoes(b"accepted");
-            let ours = client.socket().local_addr().ok();
-            let still_open = |fd: &i32| fs::read_link(format!("/proc/self/fd/{fd}")).is_ok();
-            // SAFETY: each is open, and nothing in this process closes one meanwhile.
-            let borrow = |fd| unsafe { BorrowedFd::borrow_raw(fd) };
-            let accepted = descriptors().into_iter().filter(still_open).map(borrow).find(|fd| {
-                SockRef::from(fd).peer_addr().ok().and_then(|peer| peer.as_socket()) == ours
-            });
-            let socket = SockRef::from(accepted.as_ref().unwrap());
-            let probing =
-                socket.tcp_keepalive_interval().unwrap() * socket.tcp_keepalive_retries().unwrap();
-            let within = (socket.tcp_keepalive_time().unwrap() + probing).as_secs();
-            assert_eq!(socket.keepalive().unwrap().then_some(within), keepalive);
-            assert_eq!(socket.tcp_nodelay().unwrap(), nodelay);
-            assert!(socket.nonblocking().unwrap());
+            for client in &mut [server.connect(), server.connect()] {
+                assert_options(client, nodelay, keepalive);
+            }
+        }
+    });
+}
+
+fn clients_that_were_queued_on_an_open_listener_have_the_options_too(setup: Setup) {
+    in_own_process(|| {
+        for (builder, nodelay, keepalive) in socket_settings(setup) {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            SockRef::from(&listener).set_keepalive(true).unwrap();
+            let address = listener.local_addr().unwrap();
+            let mut clients: Vec<_> = (0..3).map(|_| Client::connect(setup, address)).collect();
+            let server =
+                setup.spawn(builder.listen(Listener::from(listener)).build().unwrap(), echo);
+            clients.extend([server.connect(), server.connect()]);
+            clients.iter_mut().for_each(|client| assert_options(client, nodelay, keepalive));
         }
     });
 }
@@ -249,6 +280,22 @@ fn a_stopped_server_leaves_no_descriptor_or_thread(setup: Setup) {
         let ours = |name: &String| name.starts_with("millpond");
         eventually("its threads end", || !of_each_thread("comm").iter().any(ours));
     });
+}
+
+fn stop_now_ends_a_grace_that_has_begun_with_a_reset(setup: Setup) {
+    let server = setup.bind(setup.builder().shutdown_grace(FOREVER).write_timeout(FOREVER));
+    let address = server.local_addr().unwrap();
+    let running = server.spawn_handler(Obedient).unwrap();
+    let mut deaf = Client::connect_with(setup, address, |socket| socket.set_recv_buffer_size(8192));
+    deaf.send(b"download");
+    deaf.recv();
+    let mut idle = Client::connect(setup, address);
+    idle.assert_echoes(b"hello");
+    running.handle().stop();
+    idle.assert_eof();
+    running.stop_now().unwrap();
+    let end = deaf.read_to_end(&mut Vec::new());
+    assert_eq!(end.unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
 /// When a ring is freed, the kernel interrupts each thread that made it or used it.

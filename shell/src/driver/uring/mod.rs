@@ -343,7 +343,7 @@ impl<'m> Driver<'m> for Uring<'m> {
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
         socket::start_connect(&socket, to)?;
         self.poll(Fd(socket.as_raw_fd()), libc::POLLOUT, false, Kind::Connect.key(conn))?;
-        self.attach(conn, socket, Source { listener: 0, is_unix: to.is_unix() });
+        self.attach(conn, socket, Source { listener: None, is_unix: to.is_unix() });
         self.streams.at(conn.slot()).outstanding = Kind::Connect.bit();
         Ok(())
     }

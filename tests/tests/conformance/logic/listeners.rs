@@ -16,6 +16,11 @@ every_driver! {
     listener_that_is_already_open_serves_its_waiting_clients,
     #[cfg(unix)]
     full_server_leaves_the_backlog_of_an_open_listener_to_its_successor,
+    #[cfg(target_os = "linux")]
+    #[cfg_attr(ipv6_missing, ignore = "needs IPv6")]
+    ipv4_and_ipv6_wildcards_share_a_port_in_either_order,
+    #[cfg(target_os = "linux")]
+    listeners_that_overlap_name_each_other,
     address_at_its_limit_is_reset_until_one_of_its_connections_closes,
     #[cfg(target_os = "linux")]
     address_at_its_limit_does_not_affect_another,
@@ -76,6 +81,44 @@ fn full_server_leaves_the_backlog_of_an_open_listener_to_its_successor(setup: Se
     old.stop();
     let _new = start();
     waiting.assert_echoes(b"for the successor");
+}
+
+/// Linux gives the port to nobody who asks for a free one, but lets a listener name it.
+#[cfg(target_os = "linux")]
+fn reserved_port(any: &str) -> (socket2::Socket, u16) {
+    let any: std::net::SocketAddr = any.parse().unwrap();
+    let socket =
+        socket2::Socket::new(socket2::Domain::for_address(any), socket2::Type::STREAM, None)
+            .unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&any.into()).unwrap();
+    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+    (socket, port)
+}
+
+#[cfg(target_os = "linux")]
+fn ipv4_and_ipv6_wildcards_share_a_port_in_either_order(setup: Setup) {
+    for [first, second] in [["0.0.0.0", "::"], ["::", "0.0.0.0"]] {
+        let (_reserved, port) = reserved_port("[::]:0");
+        let builder = setup.builder().listen(Listener::tcp((first, port)));
+        let _server =
+            setup.spawn(builder.listen(Listener::tcp((second, port))).build().unwrap(), echo);
+        for ip in ["127.0.0.1", "::1"] {
+            let address = std::net::SocketAddr::new(ip.parse().unwrap(), port);
+            Client::connect(setup, address).assert_echoes(b"hello");
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn listeners_that_overlap_name_each_other(setup: Setup) {
+    for [first, second] in [["127.0.0.1"; 2], ["0.0.0.0", "127.0.0.1"], ["127.0.0.1", "0.0.0.0"]] {
+        let (_reserved, port) = reserved_port("0.0.0.0:0");
+        let builder = setup.builder().listen(Listener::tcp((first, port)));
+        let error = builder.listen(Listener::tcp((second, port))).build().unwrap_err();
+        let why = format!("it overlaps this server's listener on {first}:{port}; keep one of them");
+        assert_eq!(error.to_string(), format!("cannot listen on {second}:{port}: {why}"));
+    }
 }
 
 fn address_at_its_limit_is_reset_until_one_of_its_connections_closes(setup: Setup) {

@@ -21,6 +21,10 @@ every_setup! {
     stop_does_not_wait_past_its_grace_for_a_connect,
     #[cfg(unix)]
     outbound_connection_reaches_a_unix_socket,
+    #[cfg(target_os = "linux")]
+    connects_wait_for_room_in_a_unix_backlog,
+    #[cfg(target_os = "linux")]
+    wait_for_a_unix_backlog_ends_with_the_timeout_or_the_listener,
     reserved_slots_let_a_full_server_connect,
     small_reserve_keeps_every_thread_and_gives_each_a_slot,
     worker_is_told_that_it_cannot_connect,
@@ -190,6 +194,52 @@ fn outbound_connection_reaches_a_unix_socket(setup: Setup) {
     let mut greeting = [0; 14];
     listener.accept().unwrap().0.read_exact(&mut greeting).unwrap();
     assert_eq!(greeting[..], crate::harness::framed(b"sent early"));
+}
+
+/// A Unix listener whose backlog is full with one client, and its target.
+#[cfg(target_os = "linux")]
+fn full_unix_listener(path: &super::unix::SocketPath) -> (Socket, String) {
+    let listener = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
+    listener.bind(&socket2::SockAddr::unix(&path.0).unwrap()).unwrap();
+    listener.listen(0).unwrap();
+    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    std::os::unix::net::UnixStream::connect(&path.0).unwrap();
+    (listener, format!("unix:{}", path.0.display()))
+}
+
+#[cfg(target_os = "linux")]
+fn connects_wait_for_room_in_a_unix_backlog(setup: Setup) {
+    use std::io::Read;
+
+    let (_server, mut client) = dialler(setup, setup.builder().connect_timeout(FOREVER));
+    let path = super::unix::SocketPath::new();
+    let (listener, target) = full_unix_listener(&path);
+    pipeline(&mut client, vec![target; 5]);
+    client.assert_silent_for(crate::harness::millis(50));
+    let mut accepted = vec![listener.accept().unwrap().0];
+    for _ in 0..5 {
+        assert_eq!(client.recv(), b"connected");
+        let (mut far, mut greeting) = (listener.accept().unwrap().0, [0; 14]);
+        far.read_exact(&mut greeting).unwrap();
+        assert_eq!(greeting[..], crate::harness::framed(b"sent early"));
+        accepted.push(far);
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn wait_for_a_unix_backlog_ends_with_the_timeout_or_the_listener(setup: Setup) {
+    let path = super::unix::SocketPath::new();
+    let (listener, target) = full_unix_listener(&path);
+    let timeout = crate::harness::millis(50);
+    let (_server, mut client) = dialler(setup, setup.builder().connect_timeout(timeout));
+    client.send(target.as_bytes());
+    assert_told(&mut client, CloseReason::ConnectFailed(IoError::TimedOut));
+
+    let (_server, mut client) = dialler(setup, setup.builder().connect_timeout(FOREVER));
+    client.send(target.as_bytes());
+    client.assert_silent_for(timeout);
+    drop(listener);
+    assert_told(&mut client, CloseReason::ConnectFailed(IoError::Refused));
 }
 
 fn reserved_slots_let_a_full_server_connect(setup: Setup) {

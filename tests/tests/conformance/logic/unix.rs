@@ -17,6 +17,7 @@ every_driver! {
     unix_listener_replaces_only_a_dead_servers_file,
     unix_listener_that_is_already_open_keeps_its_file,
     stopping_server_leaves_its_successors_file_alone,
+    server_whose_file_was_replaced_leaves_the_new_one_alone,
     bytes_behind_a_passed_descriptor_arrive,
     end_of_input_that_comes_with_the_last_frame_is_noticed,
 }
@@ -94,6 +95,18 @@ fn stopping_server_leaves_its_successors_file_alone(setup: Setup) {
     let _new = setup.spawn(path.bind(setup).unwrap(), echo);
     gate.open();
     old.join();
+    path.assert_echoes();
+}
+
+fn server_whose_file_was_replaced_leaves_the_new_one_alone(setup: Setup) {
+    let path = SocketPath::new();
+    let never_run = path.bind(setup).unwrap();
+    fs::remove_file(&path.0).unwrap();
+    let mut old = setup.spawn(path.bind(setup).unwrap(), echo);
+    fs::remove_file(&path.0).unwrap();
+    let _new = setup.spawn(path.bind(setup).unwrap(), echo);
+    old.stop();
+    drop(never_run);
     path.assert_echoes();
 }
 
