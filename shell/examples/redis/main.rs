@@ -44,6 +44,9 @@ impl Handler for Store {
         let command = lowercase(name, &mut buffer);
         let mut rest = all.clone();
         match (command, [rest.next(), rest.next(), rest.next()]) {
+            // Any web page can make a browser send an HTTP request here, with commands as its body.
+            // Every request has a Host header before that. Redis has the same guard.
+            (b"post" | b"host:", _) => Err("this looks like an HTTP request".into()),
             (b"subscribe", [Some(_), ..]) => {
                 all.try_for_each(|channel| self.channels.subscribe(conn, mine, channel))
             }

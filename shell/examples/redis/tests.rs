@@ -90,3 +90,15 @@ fn a_protocol_error_is_named_and_ends_the_connection() {
         assert!(error.contains(why) && error.lines().count() == 1, "{answer}");
     }
 }
+
+#[test]
+fn the_body_of_an_http_request_is_not_run() {
+    let store = store();
+    for start in
+        ["POST / HTTP/1.1", "PUT / HTTP/1.1\r\nHost: localhost", "GET / HTTP/1.1\r\nhost: x"]
+    {
+        let answer = store.ask(format!("{start}\r\nContent-Length: 9\r\n\r\nSET k v\r\n"));
+        assert!(answer.contains("HTTP request") && !answer.contains("+OK"), "{answer}");
+        assert_eq!(store.ask("GET k\r\n"), "$-1\r\n");
+    }
+}
