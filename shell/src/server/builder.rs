@@ -260,9 +260,11 @@ impl<M> Builder<M> {
     }
 
     /// Binds the listeners, or `127.0.0.1:7878` if none was added. Raises the process's limit on
-    /// descriptors if the connections need that.
+    /// descriptors if the connections need that. Under a tight `ulimit -v`, it also lowers the
+    /// number of glibc's malloc arenas.
     pub fn build(self) -> io::Result<Server<M>> {
         let Self { mut settings, limits, mut listeners, .. } = self;
+        let arena_bytes = host::limit_malloc_arenas();
         let log_thread = LogThread::start()?;
         if listeners.is_empty() {
             listeners.push(Listener::tcp("127.0.0.1:7878"));
@@ -273,7 +275,7 @@ impl<M> Builder<M> {
         let plan = fit_memory(&mut settings, &framings, host::memory())?;
         let (backend, reactors) = choose_backend(settings.backend, plan.lanes.len())?;
         let (reactors, wakers): (_, Vec<_>) = reactors.into_iter().unzip();
-        check_reservable(&plan)?;
+        check_reservable(&plan, arena_bytes)?;
         let (sockets, endpoints) = Listener::bind_all(listeners, &settings)?;
 
         let directory = Directory::new(&settings, &plan, &framings, wakers);
@@ -338,7 +340,7 @@ fn fit_descriptors(
         log::write(
             Level::INFO,
             None,
-            format_args!("the connection limit is {fitting}; raise `ulimit -n` for {wanted}"),
+            format_args!("the connection limit is {fitting}, not {wanted}, to fit `ulimit -n`"),
         );
     }
     descriptors.reserve(settings.max_connections)
@@ -368,12 +370,23 @@ fn fit_memory(
 }
 
 /// Refuses a plan whose memory could not be had when the server starts to run.
-fn check_reservable(plan: &Plan) -> io::Result<()> {
+fn check_reservable(plan: &Plan, arena_bytes: usize) -> io::Result<()> {
     /// The connect thread, the workers' manager, and the thread that `spawn` starts.
     const OTHER_THREADS: usize = 3;
     let (budget, threads) = (plan.budget(), plan.lanes.len());
-    let bytes = budget.buffers.saturating_add(budget.tables).saturating_add(budget.workers);
-    host::check_reservable(bytes, threads, threads + OTHER_THREADS)
+    let parts = [budget.buffers, budget.tables, budget.workers, arena_bytes];
+    let bytes = parts.into_iter().fold(0, usize::saturating_add);
+    if host::can_reserve(bytes, threads, threads + OTHER_THREADS) {
+        return Ok(());
+    }
+    let or_raise = host::mapping_limit().map_or("", |_| "raise `ulimit -v` and `-d`, or ");
+    let largest = if budget.workers > budget.buffers {
+        "the workers or the largest frame"
+    } else {
+        "the memory"
+    };
+    let message = format!("cannot reserve {budget}; {or_raise}lower {largest}");
+    Err(io::Error::new(io::ErrorKind::OutOfMemory, message))
 }
 
 fn choose_backend(wanted: Backend, threads: usize) -> io::Result<(Backend, Vec<(Reactor, Waker)>)> {

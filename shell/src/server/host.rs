@@ -1,11 +1,11 @@
 //! How much memory the host allows: the machine, the container and the process's own limits.
 
-use std::io;
-
 use sysinfo::{MemoryRefreshKind, System};
 
 /// The stack that the standard library gives a thread.
 const STACK_BYTES: usize = 2 * 1024 * 1024;
+/// Room for what no budget counts: the rings, the queues and the program itself.
+const SLACK_BYTES: usize = 16 * 1024 * 1024;
 
 /// The most memory that this process can have, in bytes.
 pub(super) fn memory() -> usize {
@@ -17,25 +17,48 @@ pub(super) fn memory() -> usize {
     limits.fold(isize::MAX as u64, u64::min) as usize
 }
 
-/// Checks that `bytes` in `parts` allocations can be reserved now, with stacks for `threads`.
-pub(super) fn check_reservable(bytes: usize, parts: usize, threads: usize) -> io::Result<()> {
-    let sizes = std::iter::repeat_n(bytes / parts, parts).chain([threads * STACK_BYTES]);
+/// Under `ulimit -v`, keeps glibc's arenas to an eighth of the limit, and returns the bytes that they
+/// may take. Each new thread would otherwise reserve one until no address space is left.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[allow(unsafe_code)]
+pub(super) fn limit_malloc_arenas() -> usize {
+    const ARENA_BYTES: u64 = 64 * 1024 * 1024;
+    const USUAL_ARENAS_PER_CORE: u64 = 8;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    let arenas = rlimit::Resource::AS.get_soft().unwrap_or(rlimit::INFINITY) / 8 / ARENA_BYTES;
+    if arenas >= USUAL_ARENAS_PER_CORE * cores {
+        return 0;
+    }
+    // SAFETY: it takes two integers, and locks the allocator while it changes the setting.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, arenas.max(1) as libc::c_int) };
+    // The first arena is the main heap, which reserves nothing.
+    (arenas.saturating_sub(1) * ARENA_BYTES) as usize
+}
+
+/// Other allocators reserve little for each thread.
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+pub(super) fn limit_malloc_arenas() -> usize {
+    0
+}
+
+/// Whether `bytes` in `parts` allocations can be reserved now, with stacks for `threads`.
+pub(super) fn can_reserve(bytes: usize, parts: usize, threads: usize) -> bool {
+    let sizes =
+        std::iter::repeat_n(bytes / parts, parts).chain([threads * STACK_BYTES + SLACK_BYTES]);
     let reserve = |size| {
         let mut untouched = Vec::<u8>::new();
-        untouched.try_reserve_exact(size).map(|()| std::hint::black_box(untouched))
+        untouched.try_reserve_exact(size).ok().map(|()| std::hint::black_box(untouched))
     };
-    sizes.map(reserve).collect::<Result<Vec<_>, _>>().map(drop).map_err(|_| {
-        let or_raise =
-            if mapping_limit().is_some() { "raise `ulimit -v` and `-d`, or " } else { "" };
-        let bytes = bytesize::ByteSize(bytes as u64);
-        let message =
-            format!("cannot reserve {bytes} and {threads} threads; {or_raise}lower the memory");
-        io::Error::new(io::ErrorKind::OutOfMemory, message)
-    })
+    let reserved: Vec<_> = sizes.map_while(reserve).collect();
+    let has_all = reserved.len() == parts + 1;
+    // Freeing a large block makes glibc take blocks up to that size from its heap from then on,
+    // where zeroing them makes them resident.
+    reserved.into_iter().for_each(|mut block| block.shrink_to(1));
+    has_all
 }
 
 /// The lower of `ulimit -v` and `ulimit -d`, which count memory that is reserved but not resident.
-fn mapping_limit() -> Option<u64> {
+pub(super) fn mapping_limit() -> Option<u64> {
     #[cfg(unix)]
     let limits = [rlimit::Resource::AS, rlimit::Resource::DATA]
         .map(|resource| resource.get_soft().ok().filter(|&limit| limit != rlimit::INFINITY));
