@@ -2,10 +2,11 @@
 
 #![doc(hidden)]
 #![allow(missing_docs)]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod load;
 mod metrics;
 mod program;
 pub mod serve;
+mod signals;
 pub mod values;

@@ -1,10 +1,11 @@
 //! The `millpond` command.
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
-use millpond_cli::{load, serve};
+use millpond_cli::{load, serve, values};
 
 /// Servers on the millpond engine, and a load generator that checks every byte.
 #[derive(Parser)]
@@ -12,9 +13,9 @@ use millpond_cli::{load, serve};
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// The least severe log lines to write to standard error: error, warn, info or debug
-    #[arg(long, global = true, value_name = "LEVEL", default_value = "info")]
-    log: tracing::Level,
+    /// The least severe log lines to write to standard error: off, error, warn, info or debug
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", value_parser = values::log_level)]
+    log: tracing::level_filters::LevelFilter,
 }
 
 #[derive(Subcommand)]
@@ -33,14 +34,15 @@ fn main() -> ExitCode {
             error.exit()
         }
         Err(error) => {
-            eprintln!("{}", one_line(&error));
+            report(&one_line(&error));
             return ExitCode::from(2);
         }
     };
     tracing_subscriber::fmt()
         .with_max_level(cli.log)
         .with_target(false)
-        .with_writer(std::io::stderr)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
         .init();
     let result = match cli.command {
         Command::Serve(args) => serve::run(*args),
@@ -49,10 +51,15 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            report(&format!("error: {error}"));
             ExitCode::FAILURE
         }
     }
+}
+
+/// Unlike `eprintln!`, this does not panic if standard error is closed or full.
+fn report(line: &str) {
+    let _ = writeln!(io::stderr(), "{line}");
 }
 
 /// clap's message and tips, without the usage text that follows them.

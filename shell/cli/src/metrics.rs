@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use millpond::{Backend, Conn, Error, Handle, Running, Server};
 
-use crate::program::Program;
+use crate::program::{Program, Service};
 use crate::values::Address;
 
 /// What the request line asked for, once it has come.
@@ -32,7 +32,7 @@ pub fn serve(address: &Address, watched: Handle) -> io::Result<(String, Running)
         .listen(address.listener())
         .build()?;
     let bound = server.local_addr().map_or(address.to_string(), |address| address.to_string());
-    Ok((bound, server.spawn_handler(Program::Metrics(watched))?))
+    Ok((bound, server.spawn_handler(Program::new(Service::Metrics(watched)))?))
 }
 
 /// Takes one line of a request, and answers after the last.

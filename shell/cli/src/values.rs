@@ -1,12 +1,15 @@
 //! The values that flags take.
 
 use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::time::Duration;
 
 use millpond::workers::Size;
 use millpond::{Backend, Builder, Fixed, Framing, LengthField, Lines, Listener, Raw, Varint};
 use socket2::SockAddr;
+use thousands::Separable;
+use tracing::level_filters::LevelFilter;
 
 /// A framing, by its name on the command line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,9 +21,12 @@ pub enum Format {
     Fixed(usize),
 }
 
-/// `HOST:PORT` or `unix:PATH`.
+/// `HOST:PORT`, `:PORT` or `unix:PATH`. A port alone is on 127.0.0.1.
 #[derive(Clone, Debug)]
 pub struct Address(String);
+
+/// How long something may take, if there is a limit.
+pub type Timeout = Option<Duration>;
 
 pub const FORMATS: &str =
     "lines, raw, u8, u16be, u16le, u32be, u32le, varint, fixed:N or hp-pack[:FLAG]";
@@ -84,20 +90,30 @@ impl FromStr for Format {
 
 impl Address {
     pub fn listener(&self) -> Listener {
-        match self.path() {
+        match (self.path(), self.0.strip_prefix(':').and_then(|port| port.parse().ok())) {
             #[cfg(unix)]
-            Some(path) => Listener::unix(path),
+            (Some(path), _) => Listener::unix(path),
+            // `[::]` takes IPv4 clients too. The second is for a host without IPv6.
+            (_, Some(port)) => {
+                let any: [SocketAddr; 2] =
+                    [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+                Listener::tcp(&any[..])
+            }
             _ => Listener::tcp(&self.0),
         }
     }
 
+    /// This address as something to connect to, where no host means this one.
+    pub fn target(&self) -> String {
+        let is_port = self.0.strip_prefix(':').is_some_and(|port| port.parse::<u16>().is_ok());
+        if is_port { format!("127.0.0.1{self}") } else { self.0.clone() }
+    }
+
     /// Every address that it names.
     pub fn resolve(&self) -> io::Result<Vec<SockAddr>> {
-        use std::net::ToSocketAddrs;
-
         match self.path() {
             Some(path) => Ok(vec![SockAddr::unix(path)?]),
-            None => Ok(self.0.to_socket_addrs()?.map(SockAddr::from).collect()),
+            None => Ok(self.target().to_socket_addrs()?.map(SockAddr::from).collect()),
         }
     }
 
@@ -119,12 +135,11 @@ impl FromStr for Address {
                     .then(|| Self(format!("unix:{path}")))
                     .ok_or("Unix sockets need a Unix system")
             }
-            (_, Some((host, port)))
-                if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
-            {
+            (_, Some((host, port))) if !host.contains('/') && port.parse::<u16>().is_ok() => {
                 Ok(Self(text.into()))
             }
-            _ => Err("write HOST:PORT, such as 127.0.0.1:7878 or [::1]:7878, or unix:PATH"),
+            _ if text.parse::<u16>().is_ok() => Ok(Self(format!("127.0.0.1:{text}"))),
+            _ => Err("write HOST:PORT, such as 127.0.0.1:7878 or [::1]:7878, a port, or unix:PATH"),
         }
     }
 }
@@ -137,7 +152,7 @@ impl std::fmt::Display for Address {
 
 /// `k`, `KB` and `KiB` all mean 1,024, as they do for memory everywhere else.
 pub fn size(text: &str) -> Result<usize, String> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim());
+    let bytes = parse_size::Config::new().with_binary().parse_size(ungrouped(text));
     let bytes = bytes.ok().and_then(|bytes| bytes.try_into().ok());
     bytes.ok_or_else(|| "write a size such as 65536, 64KiB or 1MiB".into())
 }
@@ -147,8 +162,38 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .map_err(|_| "write a duration with its unit, such as 500ms or 2s".into())
 }
 
+/// A duration, or a word for none.
+pub fn timeout(text: &str) -> Result<Timeout, String> {
+    match &*text.trim().to_ascii_lowercase() {
+        "never" | "off" | "none" | "0" => Ok(None),
+        text => duration(text).map(Some).map_err(|fix| format!("{fix}, or never")),
+    }
+}
+
+/// `k` is 1,000 and `M` a million.
 pub fn count(text: &str) -> Result<usize, &'static str> {
-    text.trim().parse().ok().filter(|&count| count > 0).ok_or("write a whole number, 1 or more")
+    let text = ungrouped(text);
+    let count = match text.ends_with(['k', 'K', 'm', 'M']) {
+        true => parse_size::parse_size(&text).ok().and_then(|count| count.try_into().ok()),
+        false => text.replace('_', "").parse().ok(),
+    };
+    count.filter(|&count| count > 0).ok_or("write a whole number, 1 or more, such as 500 or 10k")
+}
+
+/// Drops the commas of `10,000`. Any others might be decimal commas, and stay to be refused.
+fn ungrouped(text: &str) -> String {
+    let (text, digits) = (text.trim(), text.trim().replace(',', ""));
+    let is_grouped =
+        digits.parse::<u64>().is_ok_and(|number| number.separate_with_commas() == text);
+    if is_grouped { digits } else { text.into() }
+}
+
+pub fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
+    match &*text.trim().to_ascii_lowercase() {
+        "warning" => Ok(LevelFilter::WARN),
+        "none" => Ok(LevelFilter::OFF),
+        name => name.parse().map_err(|_| "choose off, error, warn, info or debug"),
+    }
 }
 
 pub fn workers(text: &str) -> Result<Size, &'static str> {
@@ -159,11 +204,18 @@ pub fn workers(text: &str) -> Result<Size, &'static str> {
         .map_err(|_| "write a number such as 8, or a range such as 4..64")
 }
 
+/// The kernel interface behind mio counts as its name, on the systems that have it.
 pub fn backend(text: &str) -> Result<Backend, &'static str> {
-    [Backend::Auto, Backend::Uring, Backend::Mio, Backend::Iocp]
-        .into_iter()
-        .find(|backend| backend.to_string().eq_ignore_ascii_case(text.trim()))
-        .ok_or("choose auto, uring, mio or iocp")
+    const LINUX: bool = cfg!(any(target_os = "linux", target_os = "android"));
+    match &*text.trim().to_ascii_lowercase().replace(['_', '-'], "") {
+        "auto" => Ok(Backend::Auto),
+        "uring" | "iouring" => Ok(Backend::Uring),
+        "mio" => Ok(Backend::Mio),
+        "epoll" if LINUX => Ok(Backend::Mio),
+        "kqueue" if cfg!(unix) && !LINUX => Ok(Backend::Mio),
+        "iocp" => Ok(Backend::Iocp),
+        _ => Err("choose auto, uring, mio or iocp"),
+    }
 }
 
 #[cfg(test)]
@@ -186,6 +238,37 @@ mod tests {
         assert_eq!(duration("500MS"), Ok(Duration::from_millis(500)));
         assert_eq!(duration("1.5s"), Ok(Duration::from_millis(1500)));
         assert!(duration("5").is_err());
+    }
+
+    #[test]
+    fn a_count_is_taken_in_each_spelling_that_has_one_meaning() {
+        for text in ["10000", "10,000", "10_000", "10k", "10K", " 10 k", "0.01M"] {
+            assert_eq!(count(text), Ok(10_000), "{text:?}");
+        }
+        for text in ["0", "0k", "k", "10.000", "10,00", "1,5k", "1,500k", "0,500", "10KiB", "-1"] {
+            assert!(count(text).is_err(), "{text:?}");
+        }
+        assert_eq!(size("65,536"), Ok(65_536));
+    }
+
+    #[test]
+    fn timeouts_and_the_log_can_be_turned_off() {
+        for text in ["never", "OFF", "none", "0"] {
+            assert_eq!(timeout(text), Ok(None), "{text}");
+        }
+        assert_eq!(timeout("2s"), Ok(Some(Duration::from_secs(2))));
+        assert_eq!(log_level("WARNING"), Ok(LevelFilter::WARN));
+        assert_eq!(log_level("off"), Ok(LevelFilter::OFF));
+    }
+
+    #[test]
+    fn a_target_without_a_host_is_on_this_machine() {
+        for text in ["7878", ":7878", "127.0.0.1:7878"] {
+            assert_eq!(text.parse::<Address>().unwrap().target(), "127.0.0.1:7878");
+        }
+        for text in ["", ":", "65536", "localhost"] {
+            assert!(text.parse::<Address>().is_err(), "{text:?}");
+        }
     }
 
     #[test]

@@ -17,14 +17,14 @@ struct Served {
 impl Served {
     fn start(args: &str) -> Self {
         let listen = if args.contains("--listen") { "" } else { "--listen 127.0.0.1:0" };
-        let mut child = command(&format!("serve {args} {listen} --max-connections 200"))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut command = command(&format!("serve {args} {listen} --max-connections 200"));
+        Self::spawn(command.stderr(Stdio::piped()), 3 + usize::from(args.contains("--metrics")))
+    }
+
+    fn spawn(command: &mut Command, banner_lines: usize) -> Self {
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let banner: Vec<_> =
-            lines.take(3 + usize::from(args.contains("--metrics"))).map(Result::unwrap).collect();
+        let banner: Vec<_> = lines.take(banner_lines).map(Result::unwrap).collect();
         assert!(!banner.is_empty(), "{:?}", child.wait_with_output());
         let address = banner[0].strip_prefix("listening on ").unwrap().into();
         Self { child, banner, address }
@@ -213,7 +213,7 @@ fn a_bad_flag_gets_one_line_that_names_the_fix() {
         ("serve echo --max-frame lots", "such as 65536, 64KiB"),
         ("serve echo --idle-timeout 5", "such as 500ms"),
         ("serve echo --io-threads 0", "1 or more"),
-        ("serve echo --listen 7878", "HOST:PORT"),
+        ("serve echo --listen localhost", "HOST:PORT"),
         ("serve echo --memory 1MiB --max-connections 100", "raise the memory to"),
         ("serve echo --workers 8..4", "minimum no larger than the maximum"),
         ("serve echo --framing fixed:2MiB", "--max-frame 2097152"),
@@ -228,6 +228,29 @@ fn a_bad_flag_gets_one_line_that_names_the_fix() {
 }
 
 #[test]
+fn flags_are_taken_as_people_type_them() {
+    let args = "serve echo --listen 0 --max-connections 0.1k --max-connections-per-address 10,000 \
+        --idle-timeout never --log warning";
+    let server = Served::spawn(&mut command(args), 3);
+    let port = server.address.strip_prefix("127.0.0.1:").unwrap();
+    let proxy =
+        Served::start(&format!("proxy --to :{port} --listen :0 --idle-timeout off --log off"));
+    let everywhere: std::net::SocketAddr = proxy.address.parse().unwrap();
+    assert!(everywhere.ip().is_unspecified());
+    let output = run(&format!("load {} --clients 2 --duration 20ms", everywhere.port()));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn backends_are_taken_by_the_kernels_names() {
+    assert!(Served::start("echo --backend epoll").banner[1].starts_with("backend: mio"));
+    // This is refused after the flags were read, so the kernel need not have io_uring.
+    assert_refused(&run("serve echo --backend io_uring --to 1"), "--to is only for");
+    assert_refused(&run("serve echo --backend kqueue"), "choose auto");
+}
+
+#[test]
 fn a_busy_port_gets_one_line_that_names_the_fix() {
     let server = Served::start("echo");
     let second =
@@ -239,14 +262,115 @@ fn a_busy_port_gets_one_line_that_names_the_fix() {
 mod unix {
     use super::*;
 
+    /// `millpond serve` on a free port, started by a shell after `prelude`.
+    fn serve_after(prelude: &str, args: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.args([
+            "-c",
+            &format!("{prelude} \"$0\" serve {args} --listen 127.0.0.1:0"),
+            MILLPOND,
+        ]);
+        command
+    }
+
+    impl Served {
+        fn signal(&self, name: &str) {
+            let kill = format!("kill -{name} {}", self.child.id());
+            assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        }
+
+        #[track_caller]
+        fn assert_exits_with_zero(&mut self) {
+            let status = (0..6000).find_map(|_| {
+                std::thread::sleep(Duration::from_millis(10));
+                self.child.try_wait().unwrap()
+            });
+            assert_eq!(status.expect("it still runs").code(), Some(0));
+        }
+    }
+
     #[test]
-    fn a_low_descriptor_limit_gets_one_line_that_names_the_fix() {
-        let script =
-            "ulimit -n 256 && exec \"$0\" serve echo --listen 127.0.0.1:0 --max-connections 1000";
-        assert_refused(
-            &Command::new("sh").args(["-c", script, MILLPOND]).output().unwrap(),
-            "ulimit -n",
-        );
+    fn a_connection_limit_over_the_descriptor_limit_gets_one_line_that_names_the_fix() {
+        for (service, fix) in [("echo", "ulimit -n"), ("proxy --to 1", "twice --max-connections")] {
+            let args = format!("{service} --io-threads 1 --max-connections 1000");
+            assert_refused(&serve_after("ulimit -n 256 && exec", &args).output().unwrap(), fix);
+        }
+    }
+
+    #[test]
+    fn the_defaults_start_under_a_low_descriptor_limit() {
+        let start = |args: &str| Served::spawn(&mut serve_after("ulimit -n 1024 && exec", args), 3);
+        let echo = start("echo");
+        assert_eq!(start(&format!("proxy --to {}", echo.address)).exchange(b"hi\n"), b"hi\n");
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn under_a_memory_limit_the_defaults_serve_and_too_much_is_refused_before_listening() {
+        let limited = |args| serve_after("ulimit -v 600000 && exec", args);
+        let server = Served::spawn(&mut limited("echo --io-threads 8"), 3);
+        assert_eq!(server.exchange(b"hello\n"), b"hello\n");
+        let refused = limited("echo --memory 1GiB").output().unwrap();
+        assert_refused(&refused, "lower the memory");
+        assert_eq!(refused.stdout, b"");
+    }
+
+    #[test]
+    fn a_log_that_is_closed_full_or_blocked_neither_stops_nor_stalls_the_server() {
+        let closed = std::io::pipe().unwrap().1;
+        let (blocked, _unread) = std::os::unix::net::UnixStream::pair().unwrap();
+        blocked.set_nonblocking(true).unwrap();
+        while (&blocked).write(&[0; 512]).is_ok() {}
+        blocked.set_nonblocking(false).unwrap();
+        let mut logs = vec![Stdio::from(closed), std::os::fd::OwnedFd::from(blocked).into()];
+        if cfg!(target_os = "linux") {
+            logs.push(std::fs::File::options().write(true).open("/dev/full").unwrap().into());
+        }
+        for log in logs {
+            let args = "echo --io-threads 1 --max-connections 100 --max-frame 8";
+            let mut server = Served::spawn(serve_after("exec", args).stderr(log), 3);
+            server.exchange(b"a line that is too long\n");
+            let mut open = client(&server.address);
+            open.write_all(b"hello\n").unwrap();
+            assert_eq!(read_line(&open), "hello\n");
+            server.signal("TERM");
+            assert_eq!(read_line(&open), "");
+            server.assert_exits_with_zero();
+        }
+    }
+
+    #[test]
+    fn nohup_protects_it_from_a_hangup() {
+        let mut server =
+            Served::spawn(&mut serve_after("exec nohup", "echo --max-connections 100"), 3);
+        server.signal("HUP");
+        std::thread::sleep(Duration::from_millis(200));
+        assert_eq!(server.exchange(b"hello\n"), b"hello\n");
+        server.signal("TERM");
+        server.assert_exits_with_zero();
+    }
+
+    #[test]
+    fn a_second_signal_ends_the_grace_with_a_reset() {
+        let echo = Served::start("echo");
+        for signal in ["INT", "TERM"] {
+            // A relay runs on for the whole grace.
+            let mut proxy = Served::start(&format!("proxy --to {}", echo.address));
+            let mut stream = client(&proxy.address);
+            stream.write_all(b"hello\n").unwrap();
+            assert_eq!(read_line(&stream), "hello\n");
+            proxy.signal(signal);
+            let mut log = BufReader::new(proxy.child.stderr.take().unwrap()).lines();
+            assert!(log.any(|line| line.unwrap().contains("stopping")));
+            proxy.signal(signal);
+            // The grace is 10 s.
+            stream.set_read_timeout(Some(Duration::from_secs(9))).unwrap();
+            assert_eq!(
+                stream.read(&mut [0]).unwrap_err().kind(),
+                std::io::ErrorKind::ConnectionReset
+            );
+            proxy.assert_exits_with_zero();
+        }
     }
 
     #[test]
@@ -256,10 +380,9 @@ mod unix {
             let mut stream = client(&server.address);
             stream.write_all(b"hello\n").unwrap();
             assert_eq!(read_line(&stream), "hello\n");
-            let kill = format!("kill -{signal} {}", server.child.id());
-            assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+            server.signal(signal);
             assert_eq!(read_line(&stream), "");
-            assert_eq!(server.child.wait().unwrap().code(), Some(0));
+            server.assert_exits_with_zero();
         }
     }
 

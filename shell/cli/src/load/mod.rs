@@ -20,7 +20,7 @@ const PERCENTILES: [(&str, f64); 5] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The echo server: HOST:PORT or unix:PATH
+    /// The echo server: [HOST:]PORT or unix:PATH
     #[arg(value_name = "ADDR")]
     address: Address,
     /// Connections
@@ -106,10 +106,14 @@ fn show_progress(duration: Duration, frames: &AtomicU64, finished: impl Fn() -> 
         let rate = (now.1 - last.1) as f64 / (now.0 - last.0).as_secs_f64();
         let rate = (rate as u64).separate_with_commas();
         let seconds = start.elapsed().as_secs();
-        eprint!("\r{:WIDTH$}", format!("{seconds}s of {duration:?}  {rate} frames/s"));
+        let _ = write!(
+            io::stderr(),
+            "\r{:WIDTH$}",
+            format!("{seconds}s of {duration:?}  {rate} frames/s")
+        );
         last = now;
     }
-    eprint!("\r{:WIDTH$}\r", "");
+    let _ = write!(io::stderr(), "\r{:WIDTH$}\r", "");
 }
 
 fn summary(args: &Args, size: usize, report: &Report) -> String {
