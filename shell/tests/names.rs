@@ -107,7 +107,11 @@ struct Client {
 impl Client {
     fn new(backend: Backend, connect_timeout: Duration) -> Self {
         let builder = Server::builder().backend(backend).io_threads(1).max_connections(100);
-        let server = builder.connect_timeout(connect_timeout).bind("127.0.0.1:0").unwrap();
+        let server = builder
+            .connect_timeout(connect_timeout)
+            .shutdown_grace(Duration::ZERO)
+            .bind("127.0.0.1:0")
+            .unwrap();
         let stream = TcpStream::connect(server.local_addr().unwrap()).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         Self { stream: BufReader::new(stream), _server: server.spawn_handler(Relay).unwrap() }
@@ -201,6 +205,20 @@ fn a_slow_first_address_still_wins_after_the_others_were_tried() {
         hosts.greet(2);
         assert_eq!(client.outcome(), "from 2");
     }
+}
+
+#[test]
+fn attempts_of_many_connects_hold_a_bounded_number_of_sockets() {
+    const CONNECTS: usize = 60;
+    let (mut client, hosts) = (Client::new(Backend::Auto, 10 * PATIENCE), Hosts::new());
+    hosts.silence(2);
+    hosts.silence(3);
+    (0..CONNECTS).for_each(|_| client.connect("2-2-2-2-2-2-2-2-2-3.test", hosts.port));
+    // Each has begun its last attempt. Without a bound, there would be 600 sockets.
+    let last = format!("{:08X}:{:04X} 02 ", u32::from_ne_bytes([127, 0, 0, 3]), hosts.port);
+    let table = || std::fs::read_to_string("/proc/net/tcp").unwrap();
+    eventually(|| table().matches(&last).count() >= CONNECTS);
+    eventually(|| hosts.unanswered() == CONNECTS + 256);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Drivers: what performs an engine's operations on each kernel. All `unsafe` code is here.
+//! Drivers: what performs an engine's operations on each kernel. All `unsafe` I/O is here.
 
 #[cfg(any(target_os = "linux", windows))]
 mod alarm;
