@@ -166,7 +166,7 @@ impl<'m> Iocp<'m> {
                 let result = result.and_then(|_| self.streams.at(conn.slot()).on_connected());
                 self.connects.push((conn, result));
             }
-            Request::Accept(accept) => self.listeners[accept.listener].on_accept(accept, result),
+            Request::Accept(accept) => self.listeners[accept.listener()].on_accept(accept, result),
         }
     }
 
@@ -195,7 +195,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
     fn listen(&mut self, listener: Socket, _: bool) -> io::Result<()> {
         let listener = self.queue.join(listener).map_err(|(_, error)| error)?;
         self.listeners.push(Listener::new(listener)?);
-        self.queue.add_records(listener::POOL);
+        self.queue.add_records(listener::POOL_SIZE);
         Ok(())
     }
 
@@ -321,7 +321,7 @@ impl Drop for Iocp<'_> {
         while !self.queue.is_idle() {
             match self.queue.pop() {
                 Some((Request::Accept(accept), result)) => {
-                    self.listeners[accept.listener].on_accept(accept, result)
+                    self.listeners[accept.listener()].on_accept(accept, result)
                 }
                 Some(_) => {}
                 // Returning would free memory that the kernel may still write to.

@@ -47,7 +47,7 @@ pub(super) struct Joined {
 /// all before it frees this, or anything else that they point to.
 pub(super) struct Queue<R> {
     port: CompletionPort,
-    /// The kernel writes to these, so they are never borrowed mutably, or moved while one is out.
+    /// The kernel writes to the records, so they are never borrowed mutably, or moved while one is pending.
     records: Vec<UnsafeCell<OVERLAPPED>>,
     requests: Vec<Option<R>>,
     free: Vec<u32>,

@@ -232,7 +232,7 @@ fn dropping_the_driver_ends_its_requests_and_resets_its_peers() {
 #[test]
 fn the_accept_pool_is_refilled_until_every_client_is_in() {
     let mut rig = Rig::listening();
-    let clients: Vec<_> = (0..3 * listener::POOL).map(|_| rig.connect()).collect();
+    let clients: Vec<_> = (0..3 * listener::POOL_SIZE).map(|_| rig.connect()).collect();
     let mut peers: Vec<_> = clients.iter().map(|_| rig.accept().1.as_socket().unwrap()).collect();
     let mut expected: Vec<_> = clients.iter().map(|client| client.local_addr().unwrap()).collect();
     peers.sort();

@@ -19,26 +19,27 @@ use crate::driver::socket;
 const POLL_FIRST: u16 = 4;
 
 pub(super) struct Listener {
-    /// After a stop it stays until its request is back, since that may not be submitted yet.
+    /// After a stop the socket stays open until its request ends, since that may not be submitted yet.
     socket: Option<Socket>,
     key: u64,
-    state: State,
-    /// What the accept in the ring brought.
-    taken: Option<(Socket, SockAddr)>,
-    /// The kernel writes here, so this is a pointer and not a box.
+    state: AcceptState,
+    /// The client that the accept in the ring returned.
+    accepted: Option<(Socket, SockAddr)>,
+    /// The kernel writes the client's address here, so this is a pointer and not a box.
     peer: *mut Peer,
-    /// If not, the ring only polls. Before Linux 6.10 an accept cannot be told to wait first, and
+    /// If false, the ring only polls. Before Linux 6.10 an accept cannot be told to wait first, and
     /// a shared backlog must keep its clients for whoever listens after us.
     accepts_in_ring: bool,
     stopped: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum AcceptState {
     /// No request is outstanding, and the backlog was last seen empty.
     Drained,
     /// No request is outstanding, and a client may be in the backlog.
     Ready,
+    /// An accept or a poll is in the ring.
     Waiting,
 }
 
@@ -49,14 +50,14 @@ struct Peer {
 
 impl Listener {
     /// # Safety
-    /// Its requests must all be in one queue, with their completions given to
+    /// The listener's requests must all be in one queue, with their completions given to
     /// [`complete`](Self::complete). That queue must be drained before this is dropped.
     pub unsafe fn new(socket: Socket, shared: bool, key: u64) -> Self {
         Self {
             socket: Some(socket),
             key,
-            state: State::Ready,
-            taken: None,
+            state: AcceptState::Ready,
+            accepted: None,
             peer: Box::into_raw(Box::new(Peer::new())),
             accepts_in_ring: !shared,
             stopped: false,
@@ -64,23 +65,23 @@ impl Listener {
     }
 
     pub fn may_accept(&self) -> bool {
-        self.state != State::Waiting
+        self.state != AcceptState::Waiting
     }
 
     pub fn accept(&mut self, queue: &mut Queue) -> io::Result<Option<(Socket, SockAddr)>> {
         let Some(listener) = &self.socket else { return Ok(None) };
-        let accepted = self.taken.take().map(Ok).unwrap_or_else(|| {
+        let accepted = self.accepted.take().map(Ok).unwrap_or_else(|| {
             let accepted = socket::accept(listener);
             let none = accepted.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
             let drained = none || !socket::may_have_client(listener);
-            self.state = if drained { State::Drained } else { State::Ready };
+            self.state = if drained { AcceptState::Drained } else { AcceptState::Ready };
             accepted
         });
         // If the queue is full, the next call tries again.
-        if self.state == State::Drained
+        if self.state == AcceptState::Drained
             && self.await_client(Fd(listener.as_raw_fd()), queue).is_ok()
         {
-            self.state = State::Waiting;
+            self.state = AcceptState::Waiting;
         }
         match accepted {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
@@ -89,7 +90,7 @@ impl Listener {
     }
 
     pub fn complete(&mut self, code: i32, flags: u32) {
-        self.state = State::Ready;
+        self.state = AcceptState::Ready;
         if self.accepts_in_ring && code >= 0 {
             // SAFETY: the accept is over. It made this descriptor for us, and wrote an address
             // and its length.
@@ -97,11 +98,11 @@ impl Listener {
                 let Peer { address, len } = self.peer.replace(Peer::new());
                 (Socket::from_raw_fd(code), SockAddr::new(address, len))
             };
-            // The flag is never set for a Unix socket.
+            // `SOCK_NONEMPTY` is never set for a Unix socket.
             let more = cqueue::sock_nonempty(flags)
                 || client.1.is_unix() && self.socket.as_ref().is_some_and(socket::may_have_client);
-            self.taken = Some(client);
-            self.state = if more { State::Ready } else { State::Drained };
+            self.accepted = Some(client);
+            self.state = if more { AcceptState::Ready } else { AcceptState::Drained };
         }
         // Any other failure is met again by the system call, if it lasts.
         self.accepts_in_ring &= code != -libc::EINVAL;
@@ -114,10 +115,10 @@ impl Listener {
     /// of a request that has to be cancelled.
     pub fn stop(&mut self) -> Option<u64> {
         self.stopped = true;
-        if let Some((client, _)) = self.taken.take() {
+        if let Some((client, _)) = self.accepted.take() {
             socket::reset_on_close(&client);
         }
-        self.socket.take_if(|_| self.state != State::Waiting);
+        self.socket.take_if(|_| self.state != AcceptState::Waiting);
         self.socket.as_ref().map(|_| self.key)
     }
 
@@ -139,7 +140,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.stop();
-        // SAFETY: it came from a box, and the promise to `new` is that no request is outstanding.
+        // SAFETY: the peer came from a box, and the promise to `new` is that no request is outstanding.
         drop(unsafe { Box::from_raw(self.peer) });
     }
 }
