@@ -16,16 +16,26 @@ take_turn() {
     flock 9
 }
 
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
 # Installs the Debian packages that are missing.
 apt_install() (
-    local root=() present
+    local present
     take_turn
     present=$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed) || true
     ((present < $#)) || return 0
-    [ "$(id -u)" = 0 ] || root=(sudo)
-    "${root[@]}" apt-get update -qq
-    "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
-        apt-get install -y -qq --no-install-recommends "$@" >/dev/null 9>&-
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq -o DPkg::Lock::Timeout=600 --no-install-recommends "$@" >/dev/null 9>&-
+)
+
+# Installs a conda-forge package in a folder of its name under $TOOLS, unless it is there.
+conda_install() (
+    take_turn
+    compgen -G "$TOOLS/$1/conda-meta/$1-*.json" >/dev/null ||
+        micromamba create -q -y -p "$TOOLS/$1" -c conda-forge "$1" >/dev/null 9>&-
 )
 
 # Runs cargo with the standard library's source at hand, for -Zbuild-std and other targets.

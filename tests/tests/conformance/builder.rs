@@ -152,6 +152,15 @@ fn the_memory_that_a_refusal_suggests_is_enough() {
 }
 
 #[test]
+#[cfg(all(target_os = "linux", target_pointer_width = "32"))]
+fn on_32_bit_linux_the_default_is_mio_and_io_uring_is_refused() {
+    let bind = |backend| Server::builder().max_connections(10).backend(backend).bind("127.0.0.1:0");
+    assert_eq!(bind(Backend::Auto).unwrap().backend(), Backend::Mio);
+    let message = bind(Backend::Uring).unwrap_err().to_string();
+    assert!(message.starts_with("the uring backend is not available"), "{message}");
+}
+
+#[test]
 fn a_backend_of_another_system_is_an_error_and_no_fallback() {
     let foreign = if cfg!(windows) { Backend::Uring } else { Backend::Iocp };
     let builder = Server::builder().max_connections(10).backend(foreign);

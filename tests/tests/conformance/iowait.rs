@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use crate::harness::{Setup, echo, eventually, millis};
+use crate::harness::{KIB, MIB, Setup, echo, eventually, millis};
 
 every_driver! {
     an_idle_server_is_not_counted_as_iowait,
@@ -17,8 +17,9 @@ fn threads_in_iowait() -> usize {
 /// Linux before 6.15 counts every thread that sleeps in a ring with a request pending.
 fn an_idle_server_is_not_counted_as_iowait(setup: Setup) {
     // The count includes other programs, so the server has enough threads to stand out.
-    let (before, threads) = (threads_in_iowait(), 4 * setup.io_threads);
-    let server = setup.serve(setup.builder().io_threads(threads), echo);
+    let (before, threads) = (threads_in_iowait(), 16 + setup.io_threads);
+    let builder = setup.builder().io_threads(threads).max_frame(KIB).memory(128 * MIB);
+    let server = setup.serve(builder, echo);
     let mut clients: Vec<_> = (0..threads).map(|_| server.connect()).collect();
     clients.iter_mut().for_each(|client| client.assert_echoes(b"then silence"));
     eventually("the idle threads are not in iowait", || {

@@ -352,6 +352,7 @@ fn deny(call: libc::c_long) {
 }
 
 #[test]
+#[cfg_attr(target_pointer_width = "32", ignore = "32-bit targets have no io_uring driver")]
 fn where_io_uring_is_denied_only_auto_falls_back_and_it_says_why() {
     let check = |call| {
         deny(call);
