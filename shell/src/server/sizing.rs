@@ -90,6 +90,8 @@ impl Plan {
             "every frame of this framing is too large; raise the largest frame",
         )?;
         let memory = settings.memory.unwrap_or((64 * MIB).saturating_mul(threads).max(256 * MIB));
+        #[cfg(target_pointer_width = "32")]
+        check_address_space(memory, max_connections, max_wire, threads, most_workers)?;
         let share =
             |total: usize, lane: usize| total / threads + usize::from(lane < total % threads);
         let fit = |memory: usize, lane| {
@@ -155,6 +157,32 @@ impl Plan {
 /// The size of an inbox or an outbox: a largest frame behind a tick's worth of small ones.
 pub(super) fn mail_bytes(max_frame: usize) -> usize {
     Mail::HEADER + max_frame + MIB
+}
+
+/// Refuses a plan that would take over half of the address space, before its sizes can overflow.
+/// The estimate is rough, and the other half is its margin.
+#[cfg(target_pointer_width = "32")]
+fn check_address_space(
+    memory: usize,
+    connections: usize,
+    max_wire: usize,
+    threads: usize,
+    workers: usize,
+) -> io::Result<()> {
+    const TABLES_PER_CONNECTION: u128 = 1024;
+    let jobs = match workers {
+        0 => 0,
+        _ => (workers.saturating_add(QUEUED_JOBS).saturating_mul(threads)).min(connections),
+    };
+    // A job or a worker holds a frame and a reply. An I/O thread also has an inbox and an outbox.
+    let frames = 2 * (jobs as u128 + workers as u128) + 5 * threads as u128;
+    let bytes =
+        memory as u128 + frames * max_wire as u128 + connections as u128 * TABLES_PER_CONNECTION;
+    require(
+        bytes <= isize::MAX as u128,
+        "a 32-bit server can reserve 2 GiB at most; lower the memory, the largest frame, \
+         the workers or the connection limit",
+    )
 }
 
 fn can_start_a_frame(framing: &dyn Framing, max_frame: usize) -> bool {

@@ -161,6 +161,21 @@ fn on_32_bit_linux_the_default_is_mio_and_io_uring_is_refused() {
 }
 
 #[test]
+#[cfg(target_pointer_width = "32")]
+fn sizes_beyond_a_32_bit_address_space_are_refused() {
+    let small = || Server::builder().io_threads(1).max_connections(100);
+    for builder in [
+        small().max_frame(32 * MIB).memory(4000 * MIB),
+        small().memory(usize::MAX),
+        small().max_frame(40 * MIB).memory(1500 * MIB).workers(4),
+        small().max_connections(15_000_000),
+    ] {
+        let message = builder.bind("127.0.0.1:0").unwrap_err().to_string();
+        assert!(message.starts_with("a 32-bit server can reserve 2 GiB"), "{message}");
+    }
+}
+
+#[test]
 fn a_backend_of_another_system_is_an_error_and_no_fallback() {
     let foreign = if cfg!(windows) { Backend::Uring } else { Backend::Iocp };
     let builder = Server::builder().max_connections(10).backend(foreign);

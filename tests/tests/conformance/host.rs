@@ -55,7 +55,7 @@ fn memory_that_was_set_is_honoured_or_refused_by_the_build() {
     in_own_process(|| {
         limit_address_space(1000 * MIB);
         let builder = |memory| Server::builder().io_threads(2).max_connections(100).memory(memory);
-        let message = bind(builder(4000 * MIB)).unwrap_err().to_string();
+        let message = bind(builder(1500 * MIB)).unwrap_err().to_string();
         assert!(
             message.contains("ulimit -v") && message.ends_with("lower the memory"),
             "{message}"

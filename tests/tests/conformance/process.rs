@@ -308,7 +308,7 @@ fn a_server_never_interrupts_the_thread_that_built_it(setup: Setup) {
 
 fn memory_that_cannot_be_reserved_fails_the_spawn(setup: Setup) {
     in_own_process(|| {
-        let server = setup.bind(setup.builder().max_frame(32 * MIB).memory(4000 * MIB));
+        let server = setup.bind(setup.builder().max_frame(8 * MIB).memory(1200 * MIB));
         let statm = fs::read_to_string("/proc/self/statm").unwrap();
         let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
         // SAFETY: it has no preconditions.
