@@ -2,7 +2,12 @@
 //!
 //! A [`Pool`] lends connections that a [`Manager`] opens, checks and resets. It needs no server.
 //! The `millpond` crate re-exports this one as `millpond::db`.
-//! The `mysql` feature adds `MySql`, a manager for MySQL and MariaDB.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `mysql` | `MySql`, a manager for MySQL and MariaDB |
+//! | `postgres` | `Postgres`, a manager for PostgreSQL |
+//! | `tls`, which `millpond` calls `db-tls` | TLS to the database, for both |
 //!
 //! ```
 //! use std::convert::Infallible;
@@ -48,8 +53,8 @@ mod guard;
 mod health;
 mod maintenance;
 mod manager;
-#[cfg(feature = "mysql")]
-mod mysql_manager;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod managers;
 mod pool;
 mod queue;
 mod settings;
@@ -65,12 +70,17 @@ mod time;
 /// The driver that [`MySql`] is built on.
 #[cfg(feature = "mysql")]
 pub use mysql;
+/// The driver that [`Postgres`] is built on.
+#[cfg(feature = "postgres")]
+pub use postgres;
 
 pub use self::error::{Cause, Error};
 pub use self::guard::Guard;
 pub use self::manager::Manager;
 #[cfg(feature = "mysql")]
-pub use self::mysql_manager::{MySql, MySqlConnection};
+pub use self::managers::mysql::{MySql, MySqlConnection, MySqlTransaction};
+#[cfg(feature = "postgres")]
+pub use self::managers::postgres::{Postgres, PostgresConnection, PostgresError};
 pub use self::pool::{Builder, Pool};
 pub use self::size::Size;
 pub use self::stats::Stats;

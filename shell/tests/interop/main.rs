@@ -7,7 +7,7 @@
 mod http;
 #[cfg(feature = "mysql")]
 #[allow(dead_code)]
-#[path = "../mariadb/server.rs"]
+#[path = "../../db/tests/support/mysql_server.rs"]
 mod mariadb;
 mod programs;
 mod proxy;

@@ -14,15 +14,15 @@ use millpond::db::{MySql, Pool};
 use crate::accounts::Accounts;
 use crate::lobby::Lobby;
 use crate::relay::Relay;
-use crate::server::{MariaDb, url};
+use crate::server::{MySqlServer, url};
 use crate::watch::{AGES, eventually, ms};
 
 const UNAVAILABLE: &str = "error try again later";
 const PLAYERS: usize = 500;
 const ROOMS: usize = 25;
 
-pub fn lobby_answers_each_command() {
-    let database = MariaDb::new();
+pub fn lobby_answers_each_command<const IS_MARIADB: bool>() {
+    let database = MySqlServer::<IS_MARIADB>::new();
     let (address, running) = start_lobby(database.address(), AGES, AGES);
     let (mut ann, mut bob) = (Client::new(address), Client::new(address));
     let sly = "register bob x'); DROP TABLE players; -- é";
@@ -65,8 +65,8 @@ pub fn lobby_answers_each_command() {
         .expect(&[("login ann open sesame", "ok welcome ann"), ("score", "ok score 2")]);
 }
 
-pub fn lobby_closes_only_players_who_ignore_its_pings() {
-    let database = MariaDb::new();
+pub fn lobby_closes_only_players_who_ignore_its_pings<const IS_MARIADB: bool>() {
+    let database = MySqlServer::<IS_MARIADB>::new();
     let (address, _running) = start_lobby(database.address(), AGES, ms(500));
     let (silent, mut lively) = (Client::new(address), Client::new(address));
     for _ in 0..5 {
@@ -79,8 +79,8 @@ pub fn lobby_closes_only_players_who_ignore_its_pings() {
 
 /// Players register, play and log in again while the database is killed and started again. Any
 /// request may be told to try again, but no other answer may differ from the truth.
-pub fn lobby_gives_500_players_no_wrong_answer_through_a_database_restart() {
-    let mut database = MariaDb::new();
+pub fn lobby_gives_500_players_no_wrong_answer_through_a_database_restart<const IS_MARIADB: bool>() {
+    let mut database = MySqlServer::<IS_MARIADB>::new();
     let relay = Relay::to(database.address());
     let (address, _running) = start_lobby(relay.address, ms(2000), AGES * 10);
     let progress = &Progress::default();

@@ -23,7 +23,8 @@ struct Links {
 impl Relay {
     pub fn to(target: SocketAddr) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let links = Links { target, ends: Vec::new(), frozen_below: 0, requests: 0, stopped: false };
+        let links =
+            Links { target, ends: Vec::new(), frozen_below: 0, requests: 0, stopped: false };
         let shared = Arc::new((Mutex::new(links), Condvar::new()));
         let relay = Self { address: listener.local_addr().unwrap(), shared: Arc::clone(&shared) };
         thread::spawn(move || {
