@@ -204,6 +204,6 @@ fn a_client_that_stalls_in_a_frame_is_reset_and_its_socket_reused() {
         let client = network.connect();
         let start = network.millis;
         assert_eq!(network.talk(client, "set mi"), Err(IoError::Reset));
-        assert!((30_000..31_000).contains(&(network.millis - start)));
+        assert!((120_000..121_000).contains(&(network.millis - start)));
     }
 }

@@ -101,9 +101,9 @@ pub enum CloseReason {
     StalledWrite,
     /// Nothing moved in either direction for the idle timeout.
     Idle,
-    /// It was stalled while holding memory that another connection waited for.
+    /// It made no progress for seconds while holding memory that another connection waited for.
     Evicted,
-    /// It held up a group's senders while barely reading.
+    /// It fell further behind a group's broadcasts than the lag limit allows.
     Lagging,
     /// It had not finished when the shutdown grace ended.
     GraceExpired,

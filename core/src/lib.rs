@@ -7,23 +7,25 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
+pub mod cluster;
+mod conn;
 pub mod engine;
 mod error;
 mod features;
 pub mod framing;
+mod group;
+mod guard;
 mod handler;
+mod id;
 pub mod io;
+mod memory;
 pub mod pool;
-mod ring;
-mod static_storage;
 mod time;
+mod wait;
 
 pub use engine::{Capacity, Config, Engine, Storage};
 pub use error::{CloseReason, Error, IoError};
-pub use handler::{Conn, ConnId, Context, Handler, Opened, Origin, handler_fn};
-pub use ring::Ring;
-#[doc(hidden)]
-pub use static_cell::ConstStaticCell;
-#[doc(hidden)]
-pub use static_storage::StaticTable;
+pub use handler::{Conn, Context, Handler, Opened, Origin, handler_fn};
+pub use id::ConnId;
+pub use memory::Ring;
 pub use time::Instant;

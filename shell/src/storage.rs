@@ -2,7 +2,7 @@
 
 use std::io;
 
-use millpond_core::engine::{Letter, Slot};
+use millpond_core::engine::{DeferredMessage, Slot};
 use millpond_core::pool::{BlockRecord, Entry};
 use millpond_core::{Capacity, Storage};
 
@@ -24,7 +24,7 @@ pub struct HeapStorage<'m, S, M = ()> {
     slots: Vec<Entry<Slot<'m>>>,
     sessions: Vec<Option<S>>,
     records: Vec<BlockRecord<'m>>,
-    letters: Vec<Letter<M>>,
+    messages: Vec<DeferredMessage<M>>,
     words: Box<[u64]>,
 }
 
@@ -43,14 +43,14 @@ impl<'m, S, M> HeapStorage<'m, S, M> {
             slots: table(capacity.connections),
             sessions: table(capacity.connections),
             records: bytemuck::zeroed_vec(capacity.records()),
-            letters: table(capacity.messages),
+            messages: table(capacity.messages),
             words,
         })
     }
 
     /// Lends it all to one engine, for good.
     pub fn lend(&'m mut self) -> Storage<'m, S, M> {
-        let Self { capacity, slots, sessions, records, letters, words } = self;
-        Storage { capacity: *capacity, slots, sessions, records, letters, words }
+        let Self { capacity, slots, sessions, records, messages, words } = self;
+        Storage { capacity: *capacity, slots, sessions, records, messages, words }
     }
 }

@@ -9,7 +9,7 @@
 //!     server.feed(client, b"hello\nwor");
 //!     assert_eq!(server.output(client), b"HELLO\n");
 //!
-//!     server.advance(std::time::Duration::from_secs(30));
+//!     server.advance(std::time::Duration::from_secs(120));
 //!     assert_eq!(server.close_reason(client), Some(CloseReason::StalledFrame));
 //! });
 //! ```
@@ -44,6 +44,7 @@ pub fn run<H: Handler<M>, M, R>(
     let mut server = TestServer {
         engine: Engine::new(handler, config, storage.lend()),
         peers: HashMap::new(),
+        down: Vec::new(),
         now: Instant::ZERO,
         grace,
     };
@@ -58,6 +59,8 @@ pub fn run<H: Handler<M>, M, R>(
 pub struct TestServer<'m, H: Handler<M>, M = ()> {
     engine: Engine<'m, H, M>,
     peers: HashMap<ConnId, Peer<'m>>,
+    /// Targets that refuse every connection at once.
+    down: Vec<String>,
     now: Instant,
     grace: Duration,
 }
@@ -160,6 +163,12 @@ impl<'m, H: Handler<M>, M> TestServer<'m, H, M> {
         self.settle();
     }
 
+    /// Makes each later connection to `target` fail within the call that starts it, as one to a
+    /// Unix socket that is down does.
+    pub fn refuse(&mut self, target: &str) {
+        self.down.push(target.into());
+    }
+
     /// Posts a message to the connection's [`message`](Handler::message) hook.
     ///
     /// # Errors
@@ -217,7 +226,12 @@ impl<'m, H: Handler<M>, M> TestServer<'m, H, M> {
         match op {
             Op::Recv { seq, into, .. } => peer.recv = Some((seq, into)),
             Op::Send(_) => peer.send = true,
-            Op::Connect { target, .. } => peer.target = Some(target),
+            Op::Connect { target, .. } => {
+                if self.down.iter().any(|down| down.as_bytes() == &*target) {
+                    peer.failure = Some(IoError::Refused);
+                }
+                peer.target = Some(target);
+            }
             Op::ShutdownWrite(_) => {
                 let result = *peer.ending.insert(peer.failure.map_or(Ok(()), Err));
                 engine.complete(Done::ShutdownWrite { conn, result });
@@ -244,7 +258,7 @@ const UNKNOWN: &str = "the server has had no such connection";
 
 impl<'m> Peer<'m> {
     /// Completes the operations that need not wait any more.
-    fn serve(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn serve<H: Handler<M>, M>(&mut self, conn: ConnId, port: &mut Engine<'m, H, M>) {
         let health = self.failure.map_or(Ok(()), Err);
         if let Some(target) = self.target.take_if(|_| health.is_err()) {
             port.complete(Done::Connect { conn, target, result: health });
@@ -259,7 +273,8 @@ impl<'m> Peer<'m> {
             let mut block = into.or_else(|| port.take_block());
             let result = health.and_then(|()| {
                 let block = block.as_mut().ok_or(IoError::NoBuffer)?;
-                Ok(self.input.read(block).expect("a queue can always be read"))
+                let room = block.len().min(port.receive_limit(conn));
+                Ok(self.input.read(&mut block[..room]).expect("a queue can always be read"))
             });
             port.complete(Done::Recv { conn, seq, block, result });
         }

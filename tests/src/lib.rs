@@ -2,5 +2,6 @@
 
 #[cfg(any(test, doctest))]
 mod manual;
+pub mod overload;
 pub mod properties;
 pub mod sim;

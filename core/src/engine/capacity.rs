@@ -1,14 +1,15 @@
 //! How much of each thing an engine has.
 
-use super::mail::Mail;
-use super::output::{BlockInfo, Segment};
-use super::{groups, timers};
+use super::deadlines::Deadlines;
+use super::messages;
+use super::scheduler::Scheduler;
+use super::timers::Timers;
 use crate::ConnId;
+use crate::cluster::{Command, JobLimits};
+use crate::conn::Connections;
 use crate::features::{BUFFER_POOLS, GROUPS, THREADS, TIMERS};
-use crate::pool::List;
-
-/// How many sizes of ring there can be.
-pub(crate) const RING_CLASSES: usize = 5;
+use crate::group::{Lags, Members};
+use crate::memory::{BufferLayout, Buffers, FrameLimits, Pages, SendQueue, words};
 
 /// The sizes of an engine's pools. Start from [`fit`](Self::fit) or [`minimal`](Self::minimal).
 ///
@@ -26,27 +27,27 @@ pub struct Capacity {
     pub max_frame: usize,
     /// The most that a frame takes on the wire.
     pub max_wire: usize,
-    /// Blocks that receives land in. With none, each connection receives into its own ring.
+    /// The pool that holds all unfinished input and unsent output. A page's size is a power of
+    /// two, from 16 to 4,096.
+    pub pages: Blocks,
+    /// Blocks that receives land in. With none, each connection receives into its own buffer.
     pub receive: Blocks,
-    /// Rings for input that has to wait, from small to large. Sizes that are not used come last,
-    /// with a count of 0. Every connection can have one of the first size, so that a client with
-    /// small frames never waits for memory. The last size holds a largest frame.
-    pub rings: [Blocks; RING_CLASSES],
-    /// Blocks for output. Their size is a power of two.
-    pub output: Blocks,
-    /// Ranges of output blocks. A queue has one for each run of adjacent bytes.
-    pub segments: usize,
+    /// The size of the small buffer that every connection can have. An outbound connection's
+    /// target must fit in it, with 8 bytes to spare.
+    pub own_buffer: usize,
+    /// Buffers that hold a largest frame in one piece. One is needed; more save copies.
+    pub frame_buffers: usize,
     /// Timers that can be set at once.
     pub timers: usize,
     /// Pairs of a connection and a group that it is in.
     pub memberships: usize,
     /// Messages that can wait for their connections to come back from workers.
     pub messages: usize,
-    /// Jobs that can be out at once. With none, every frame is handled inline. Only the
-    /// `millpond` crate can run them, or use an outbox.
+    /// Jobs that can be out at once. With none, every frame is handled inline.
     pub jobs: usize,
-    /// Bytes of mail for a server's other engines, or 0 if there are none.
-    pub outbox: usize,
+    /// Whether the pages keep room for commands to other engines, which a
+    /// [cluster](crate::cluster) needs.
+    pub outbox: bool,
 }
 
 /// A number of blocks of one size.
@@ -62,44 +63,46 @@ impl Blocks {
     /// No blocks.
     pub const NONE: Self = Self { size: 0, count: 0 };
 
-    const fn bytes(self) -> usize {
+    pub(super) const fn bytes(self) -> usize {
         self.size * self.count
     }
 }
 
 const KIB: usize = 1024;
+/// Addresses in the pages, and the length of a queue, have 32 bits.
+const MAX_PAGE_BYTES: usize = 7 << 29;
 
 impl Capacity {
     /// The largest `max_wire`.
     pub const MAX_WIRE: usize = 256 * KIB * KIB;
     /// The most timers of one connection, which are searched one by one.
-    pub const TIMERS_PER_CONNECTION: usize = 64;
+    pub const TIMERS_PER_CONNECTION: usize = Timers::MAX_PER_CONNECTION;
     /// The most groups of one connection, which are searched one by one.
-    pub const GROUPS_PER_CONNECTION: usize = 1024;
+    pub const GROUPS_PER_CONNECTION: usize = Members::MAX_GROUPS;
 
-    /// The least memory with which every connection can hold a largest frame each way.
+    /// The least memory with which every connection can hold a largest frame, and none waits.
     pub const fn minimal(connections: usize, max_frame: usize, max_wire: usize) -> Self {
-        let size = max((max_wire / 8).next_power_of_two(), 16);
-        let count = (connections + 1) * max_wire.div_ceil(size) + 2;
-        let mut rings = [Blocks::NONE; RING_CLASSES];
-        rings[0] = Blocks { size: max_wire, count: connections };
-        Self {
+        let size = max((max_wire / 8).next_power_of_two(), SendQueue::SEGMENT_SIZE);
+        let size = if size > Pages::MAX_SIZE { Pages::MAX_SIZE } else { size };
+        let mut this = Self {
             connections,
             max_frame,
             max_wire,
+            pages: Blocks { size, count: 0 },
             receive: Blocks::NONE,
-            rings,
-            output: Blocks { size, count },
-            segments: count + 2 * connections + 4,
+            own_buffer: max(max_wire / 4, 64),
+            frame_buffers: 1,
             timers: 0,
             memberships: 0,
             messages: 0,
             jobs: 0,
-            outbox: 0,
-        }
+            outbox: false,
+        };
+        this.pages.count = this.min_pages() + connections * (max_wire.div_ceil(size) + 1);
+        this
     }
 
-    /// Divides `memory` bytes among receiving, reassembly and output, or returns `None` if that
+    /// Divides `memory` bytes between the pages and the working buffers, or returns `None` if that
     /// is too little. There are no timers, groups, jobs or outbox until you set them.
     pub fn fit(
         connections: usize,
@@ -108,173 +111,152 @@ impl Capacity {
         memory: usize,
     ) -> Option<Self> {
         let power_below = |n: usize, least, most| 1usize << n.clamp(least, most).ilog2();
-        let mut this = Self::minimal(connections, max_frame, max_wire);
-
+        let mut this = Self { outbox: true, ..Self::minimal(connections, max_frame, max_wire) };
+        this.pages = Blocks { size: power_below(memory / KIB, 256, Pages::MAX_SIZE), count: 0 };
         // A block smaller than a client's batch costs a second send, which doubles its cost.
-        let size = power_below(memory / 256, 2 * KIB, 128 * KIB);
-        this.receive = Blocks { size, count: 1 };
-        this.receive.count = (memory / 8 / this.receive_stride()).clamp(2, 512);
-        this.output.size = size / 8;
-        this.output.count = 2 * this.frame_blocks();
-
-        let smallest = power_below(memory / 8 / connections.max(1), 64, 2 * KIB);
-        let batch = this.receive_stride();
-        let between = if max_wire > 16 * batch { max_wire.isqrt() * batch.isqrt() } else { 0 };
-        this.rings[0].size = smallest;
-        let mut classes = 1;
-        for size in [this.headroom() + 64, batch, between, max_wire] {
-            if size > this.rings[classes - 1].size {
-                this.rings[classes] = Blocks { size, count: 1 };
-                classes += 1;
-            }
+        this.receive.size = power_below(memory / 256, 2 * KIB, 128 * KIB);
+        this.receive.count = (memory / 16 / this.receive_stride()).clamp(2, 256);
+        this.own_buffer = power_below(memory / 16 / connections.max(1), 64, 2 * KIB);
+        if max_wire > this.headroom() {
+            this.frame_buffers = (memory / 32 / this.frame_buffer_size()).clamp(1, 32);
         }
-
-        let spare = memory.checked_sub(this.buffer_bytes())?;
-        let most_output = u32::MAX as usize / 2 / this.output.size;
-        this.output.count = (this.output.count + spare / 2 / this.output.size).min(most_output);
-        this.segments = this.output.bytes() / 256 + 4 * connections + this.frame_blocks() + 8;
-        // Small rings first, so that what a class cannot use goes to the larger ones.
-        for class in 1..classes {
-            let share = (memory - this.buffer_bytes()) / (classes - class);
-            let ring = &mut this.rings[class];
-            ring.count = (1 + share / ring.size).min(connections.max(1));
-        }
-        Some(this)
+        this.pages.count =
+            memory.checked_sub(this.buffer_bytes())?.min(MAX_PAGE_BYTES) / this.pages.size;
+        (this.pages.count >= this.min_pages()).then_some(Self { outbox: false, ..this })
     }
 
     /// Says what is wrong, if an engine cannot work with these sizes.
     pub const fn check(&self) -> Result<(), &'static str> {
-        let mut last = 0;
-        while last + 1 < RING_CLASSES && self.rings[last + 1].count > 0 {
-            if self.rings[last + 1].size <= self.rings[last].size {
-                return Err("each size of ring must be larger than the one before");
-            }
-            last += 1;
-        }
+        let Blocks { size, count } = self.pages;
         Err(if self.connections == 0 || self.connections > ConnId::MAX_SLOTS {
             "an engine has 1 to 16,777,215 connections"
         } else if self.max_frame == 0 || self.max_wire < self.max_frame {
             "the largest frame must be at least 1 byte, and fit in max_wire"
         } else if self.max_wire > Self::MAX_WIRE {
             "a frame can take at most 256 MiB on the wire"
-        } else if self.rings[0].count < self.connections || self.rings[0].size == 0 {
-            "every connection needs a ring of the smallest size"
-        } else if self.rings[last].size < self.max_wire {
-            "the largest ring must hold a largest frame"
-        } else if self.receive.count > 0 && self.receive.size == 0 {
-            "a receive block cannot be empty"
-        } else if !self.output.size.is_power_of_two() || self.output.bytes() > i32::MAX as usize {
-            "output blocks must have a power of two as their size, and total under 2 GiB"
-        } else if self.output.count < self.frame_blocks() {
-            "the output blocks must hold a largest frame, with one block to spare"
-        } else if self.segments < self.frame_blocks() + self.connections + 4 {
-            "there must be a segment for each connection and each block of a frame, and 4 more"
-        } else if self.outbox > 0 && self.outbox < Mail::HEADER + self.max_frame {
-            "the outbox must hold a largest frame"
-        } else if !BUFFER_POOLS && (self.receive.count > 0 || last > 0) {
-            "receive blocks and a second size of ring need the `buffer-pools` feature"
+        } else if !size.is_power_of_two()
+            || size < SendQueue::SEGMENT_SIZE
+            || size > Pages::MAX_SIZE
+        {
+            "a page's size is a power of two, from 16 to 4,096"
+        } else if count < self.min_pages() || count > MAX_PAGE_BYTES / size {
+            "the pages must hold a largest frame and its reply, and at most 3.5 GiB"
+        } else if self.own_buffer == 0
+            || self.frame_buffers == 0
+            || (self.receive.count > 0 && self.receive.size == 0)
+        {
+            "a buffer cannot be empty, and one must hold a largest frame"
+        } else if self.frame_buffers + self.receive.count > u16::MAX as usize {
+            "there are at most 65,535 receive blocks and frame buffers"
+        } else if !BUFFER_POOLS && (self.receive.count > 0 || self.frame_buffers > 1) {
+            "receive blocks and a second frame buffer need the `buffer-pools` feature"
         } else if !TIMERS && self.timers > 0 {
             "timers need the `timers` feature"
         } else if !GROUPS && self.memberships > 0 {
             "memberships need the `groups` feature"
-        } else if !THREADS && (self.messages > 0 || self.jobs > 0 || self.outbox > 0) {
+        } else if !THREADS && (self.messages > 0 || self.jobs > 0 || self.outbox) {
             "messages, jobs and an outbox need the `threads` feature"
         } else {
             return Ok(());
         })
     }
 
-    /// The bytes that hold traffic: receive blocks, rings, output and working memory.
+    /// The fewest pages with which a largest frame can be received and answered.
+    pub const fn min_pages(&self) -> usize {
+        self.frame_limits().min_pages(self.pages.size)
+    }
+
+    /// The bytes that hold traffic: the pages, and the working buffers.
     pub const fn buffer_bytes(&self) -> usize {
-        let mut bytes = self.receive.count * self.receive_stride();
-        let mut class = 0;
-        while class < RING_CLASSES {
-            bytes += self.rings[class].bytes();
-            class += 1;
-        }
-        bytes + self.output.bytes() + self.scratch_len()
+        self.pages.bytes() + self.layout_bytes() - self.job_bytes() + self.scratch_len()
     }
 
-    /// The bytes that jobs take, on top of [`buffer_bytes`](Self::buffer_bytes).
+    /// The bytes that are set aside for jobs, on top of [`buffer_bytes`](Self::buffer_bytes). What
+    /// a job really holds counts against the pages.
     pub const fn job_bytes(&self) -> usize {
-        self.jobs * (self.job_input() + self.job_replies())
+        self.jobs * self.job_limits().block_size()
     }
 
-    /// The length of [`Storage::records`](super::Storage::records).
+    /// The length of [`Storage::records`](crate::Storage::records).
     pub const fn records(&self) -> usize {
-        let mut records = self.receive.count + self.jobs;
-        let mut class = 0;
-        while class < RING_CLASSES {
-            records += self.rings[class].count;
-            class += 1;
-        }
-        records
+        self.frame_buffers + self.receive.count + self.jobs + self.connections
     }
 
-    /// The length of [`Storage::words`](super::Storage::words).
+    /// The length of [`Storage::words`](crate::Storage::words).
     pub const fn words(&self) -> usize {
-        let tables = words::<BlockInfo>(self.output.count)
-            + words::<Segment>(self.segments)
-            + words::<List>(self.per_connection(self.messages))
-            + timers::words_for(self)
-            + groups::words_for(self);
-        tables
-            + words::<u8>(self.buffer_bytes() + self.job_bytes() + self.outbox + self.alignment())
+        let (slots, members, padding) =
+            (self.connections, self.slots_for(self.memberships), self.alignment() - 1);
+        words::<u8>(self.pages.bytes() + padding)
+            + words::<u8>(self.layout_bytes() + padding)
+            + words::<u8>(self.scratch_len() + padding)
+            + Pages::words(self.pages.count)
+            + Buffers::words(self.records())
+            + Connections::words(slots)
+            + Scheduler::words(slots)
+            + Deadlines::words(slots)
+            + Timers::words(self.timers, self.slots_for(self.timers))
+            + Members::words(self.memberships, members)
+            + Lags::words(members)
+            + messages::words_for(self.slots_for(self.messages))
     }
 
     /// The working memory that a hook needs. Each worker has its own.
     pub const fn scratch_len(&self) -> usize {
-        max(self.max_wire, self.receive.size / 4) + self.max_frame
+        max(max(self.max_wire, Command::HEADER), self.receive.size / 4) + self.max_frame
+    }
+
+    pub(super) const fn layout(&self) -> BufferLayout {
+        [
+            (self.frame_buffer_size(), self.frame_buffers),
+            (self.receive_stride(), self.receive.count),
+            (self.job_limits().block_size(), self.jobs),
+            (self.own_buffer, self.connections),
+        ]
+    }
+
+    pub(super) const fn layout_bytes(&self) -> usize {
+        let [frames, receives, jobs, own] = self.layout();
+        frames.0 * frames.1 + receives.0 * receives.1 + jobs.0 * jobs.1 + own.0 * own.1
     }
 
     /// Room in front of a receive block, where the unfinished frame before it is put. The extra
     /// cache line keeps the blocks' starts from all falling in one cache set.
-    pub(crate) const fn headroom(&self) -> usize {
+    pub(super) const fn headroom(&self) -> usize {
         self.receive.size / 8 + if self.receive.size >= 4 * KIB { 64 } else { 0 }
     }
 
-    pub(crate) const fn receive_stride(&self) -> usize {
+    pub(super) const fn frame_limits(&self) -> FrameLimits {
+        let Self { max_frame, max_wire, connections, outbox, .. } = *self;
+        let max_command = if outbox { Command::HEADER + max_frame } else { 0 };
+        FrameLimits { max_frame, max_wire, max_command, max_members: connections }
+    }
+
+    pub(super) const fn job_limits(&self) -> JobLimits {
+        JobLimits {
+            max_frame: self.max_frame,
+            max_wire: self.max_wire,
+            batch: self.receive.size / 2,
+        }
+    }
+
+    /// Large buffers start on a cache line. Small ones are not worth the padding.
+    pub(super) const fn alignment(&self) -> usize {
+        if self.pages.size >= KIB { 64 } else { 1 }
+    }
+
+    /// The length of a part's table of connections: nothing, if the part has no capacity.
+    pub(super) const fn slots_for(&self, part: usize) -> usize {
+        if part > 0 { self.connections } else { 0 }
+    }
+
+    const fn receive_stride(&self) -> usize {
         self.headroom() + self.receive.size
     }
 
-    /// Output blocks that are enough for a largest frame, wherever it starts.
-    #[inline(always)]
-    pub(crate) const fn frame_blocks(&self) -> usize {
-        self.max_wire.div_ceil(self.output.size) + 1
+    /// A largest frame, and the rest of the receive that finishes it.
+    const fn frame_buffer_size(&self) -> usize {
+        (self.max_wire + self.receive.size).next_multiple_of(self.alignment())
     }
-
-    /// Input that a job takes after its first frame, and replies that it gathers before its last.
-    pub(crate) const fn job_batch(&self) -> usize {
-        self.receive.size / 2
-    }
-
-    pub(crate) const fn job_input(&self) -> usize {
-        self.max_wire + self.job_batch()
-    }
-
-    /// Room for a largest frame's worth of replies, with the headers of their mail.
-    pub(crate) const fn job_reserve(&self) -> usize {
-        self.max_wire + self.max_wire / 32 + 8 * Mail::HEADER
-    }
-
-    pub(crate) const fn job_replies(&self) -> usize {
-        self.job_reserve() + self.job_batch() + 4 * Mail::HEADER
-    }
-
-    /// Large blocks start on a cache line. Small ones are not worth the padding.
-    pub(crate) const fn alignment(&self) -> usize {
-        if self.output.size >= KIB { 64 } else { 1 }
-    }
-
-    /// The length of a feature's table of connections: nothing, if the feature has no capacity.
-    pub(crate) const fn per_connection(&self, feature: usize) -> usize {
-        if feature > 0 { self.connections } else { 0 }
-    }
-}
-
-/// The words that `count` items take.
-pub(crate) const fn words<T>(count: usize) -> usize {
-    (size_of::<T>() * count).div_ceil(size_of::<u64>())
 }
 
 const fn max(a: usize, b: usize) -> usize {

@@ -2,13 +2,11 @@
 
 use core::time::Duration;
 
-use super::Cluster;
+use crate::cluster::Cluster;
 use crate::framing::Framing;
+use crate::guard::Guard;
 
-/// Runs a hook, and says whether it finished without a panic.
-pub type Guard = fn(&mut dyn FnMut()) -> bool;
-
-/// How an [`Engine`](super::Engine) behaves.
+/// How an [`Engine`](crate::Engine) behaves.
 ///
 /// ```
 /// use core::time::Duration;
@@ -20,11 +18,13 @@ pub type Guard = fn(&mut dyn FnMut()) -> bool;
 pub struct Config<'m> {
     /// The framing that connections start with.
     pub framing: &'m dyn Framing,
-    /// A connection with this many bytes of output queued is not read. 128 KiB by default.
+    /// A connection with this many bytes of its own replies queued is not read. 128 KiB by default.
     pub watermark: usize,
-    /// How long a peer may make no progress in the middle of a frame. 30 s by default.
+    /// How many bytes a member may fall behind its groups' broadcasts. 8 MiB by default.
+    pub lag_limit: usize,
+    /// How long a peer may make no progress in the middle of a frame. 120 s by default.
     pub frame_timeout: Duration,
-    /// How long a peer may make no progress in reading. 30 s by default.
+    /// How long a peer may make no progress in reading. 120 s by default.
     pub write_timeout: Duration,
     /// How long a close waits for the peer's end of input. 5 s by default.
     pub linger: Duration,
@@ -37,7 +37,6 @@ pub struct Config<'m> {
     /// How many receives the driver can keep outstanding on one connection. 1 by default.
     pub receive_depth: u8,
     /// This engine's number among a server's engines, and what they share. None by default.
-    #[doc(hidden)]
     pub cluster: Option<(u8, &'m dyn Cluster)>,
     /// Where panics unwind, this must catch them. By default it only calls the hook.
     pub guard: Guard,
@@ -51,8 +50,9 @@ impl<'m> Config<'m> {
         Self {
             framing,
             watermark: 128 * 1024,
-            frame_timeout: Duration::from_secs(30),
-            write_timeout: Duration::from_secs(30),
+            lag_limit: 8 * 1024 * 1024,
+            frame_timeout: Duration::from_secs(120),
+            write_timeout: Duration::from_secs(120),
             linger: Duration::from_secs(5),
             connect_timeout: Duration::from_secs(10),
             idle_timeout: None,
@@ -66,15 +66,4 @@ impl<'m> Config<'m> {
             seed: 0,
         }
     }
-}
-
-/// What `work` returns, or `None` if it panicked.
-#[inline(always)]
-pub(crate) fn guarded<R>(guard: Guard, work: impl FnOnce() -> R) -> Option<R> {
-    if !cfg!(panic = "unwind") {
-        return Some(work());
-    }
-    let (mut work, mut result) = (Some(work), None);
-    guard(&mut || result = work.take().map(|work| work()));
-    result
 }

@@ -1,261 +1,306 @@
-//! When each of the handler's hooks runs.
+//! One connection's *run*: each of its hooks that can be called now, in order.
 
-use super::Engine;
-use super::config::guarded;
-use super::slot::{Course, Phase, Step, Wait};
-use crate::features::{FAST_PATHS, THREADS, TIMERS};
-use crate::handler::feed::{Fed, Route, Stop, feed};
-use crate::handler::{Scratch, Side};
-use crate::{CloseReason, Conn, ConnId, Context, Error, Handler, Opened, Origin};
+use super::dispatch::{Caller, Dispatcher, clean_up};
+use super::messages::Messages;
+use super::parts::Parts;
+use super::{flow, input, jobs, timeouts};
+use crate::conn::{Pending, Step};
+use crate::features::{OUTBOUND, THREADS, TIMERS};
+use crate::guard::guarded;
+use crate::handler::{Handled, Replies, Route, Stop, run_frames};
+use crate::id::SlotId;
+use crate::memory::BufferId;
+use crate::wait::Wait;
+use crate::{CloseReason, Conn, Context, Error, Handler, Opened, Origin};
 
-impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
-    /// Runs every hook of one connection that can run now.
+/// The handler, and all that has its types.
+pub(super) struct Hooks<'m, H: Handler<M>, M> {
+    handler: &'m H,
+    sessions: &'m mut [Option<H::Session>],
+    messages: Messages<'m, M>,
+    scratch: &'m mut [u8],
+}
+
+impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
+    pub fn new(
+        handler: &'m H,
+        sessions: &'m mut [Option<H::Session>],
+        messages: Messages<'m, M>,
+        scratch: &'m mut [u8],
+    ) -> Self {
+        Self { handler, sessions, messages, scratch }
+    }
+
+    pub fn session(&mut self, slot: SlotId) -> &mut Option<H::Session> {
+        &mut self.sessions[slot]
+    }
+
+    pub fn messages(&self) -> &Messages<'m, M> {
+        &self.messages
+    }
+
+    /// The working memory, which holds nothing between two calls.
+    pub fn scratch(&mut self) -> &mut [u8] {
+        self.scratch
+    }
+
+    /// Runs every hook that can run now. The connection then waits for whatever stopped it first.
     #[inline]
-    pub(super) fn drive(&mut self, at: usize) {
-        self.core.schedule.lacks = None;
-        let slot = &mut self.core.slots[at];
-        slot.dirty = false;
-        if *slot.owes_open {
-            let origin = Origin::Outbound(self.core.take_tag(at));
-            self.run_open(at, &Opened { origin, ..Opened::default() });
+    pub fn run(&mut self, parts: &mut Parts<'m>, slot: SlotId) {
+        parts.conns[slot].pending_mut().take(Pending::Run);
+        let events = self.run_events(parts, slot);
+        let (stop, progressed) = self.run_input(parts, slot);
+        if let Stop::Failed(reason) = stop {
+            self.fail(parts, slot, reason);
+        } else if matches!(stop, Stop::NeedsInput) && input::is_drained(&parts.conns[slot]) {
+            match input::is_truncated(&parts.conns[slot]) {
+                true => self.fail(parts, slot, CloseReason::Truncated),
+                false => input::on_drained(&mut parts.conns, &parts.shutdown, slot),
+            }
         }
-        let slot = &self.core.slots[at];
-        let home = slot.job.is_none() || (!*slot.job_out && self.core.replay_job(at, self.scratch));
-        if home && self.core.slots[at].phase.is_live() {
-            self.run_events(at);
+        let blocked = match (events, stop) {
+            (Err(wait), _) | (Ok(()), Stop::Blocked(wait)) => Some(wait),
+            (Ok(()), _) => None,
+        };
+        let wait = if parts.conns[slot].is_live() {
+            input::park(parts, slot, blocked, progressed)
+        } else {
+            clean_up(parts, slot);
+            input::wind_down(parts, slot);
+            events.err().filter(|_| parts.conns[slot].has_job()).unwrap_or(Wait::Event)
+        };
+        let Parts { conns, buffers, scheduler, deadlines, counters, config, now, .. } = parts;
+        if scheduler.set(slot, wait) && matches!(wait, Wait::LightMemory | Wait::HeavyMemory) {
+            counters.record(|counters| counters.memory_waits += 1);
         }
-        if self.core.slots[at].phase.is_live() && !self.core.slots[at].is_connecting() {
-            self.run_frames(at);
-        }
-        let slot = &self.core.slots[at];
-        let lacks =
-            self.core.schedule.lacks.filter(|_| slot.phase.is_live() || !slot.job.is_none());
-        self.core.set_wait(at, lacks);
-        if !(FAST_PATHS && self.core.only_listens(at)) {
-            self.core.wake(at);
-        }
-    }
-
-    pub(super) fn run_open(&mut self, at: usize, opened: &Opened) {
-        self.core.slots[at].owes_open.set(false);
-        self.sessions[at] = guarded(self.core.config.guard, H::Session::default);
-        if self.sessions[at].is_none() {
-            return self.core.abort(at, CloseReason::Panicked);
-        }
-        self.run(at, |handler, conn, session| handler.open(conn, session, opened));
-    }
-
-    pub(super) fn run_close(&mut self, at: usize) {
-        let (slot, guard) = (&mut self.core.slots[at], self.core.config.guard);
-        slot.phase = Phase::Closed;
-        let reason = slot.reason();
-        self.core.counters.update(|counters| counters.closed[reason.kind()] += 1);
-        while THREADS && let Some(message) = self.letters.pop(at) {
-            guarded(guard, || drop(message));
-            self.core.schedule.retry_mail();
-        }
-        if let Some(session) = self.sessions[at].take() {
-            let (id, framing) = (self.core.id(at), self.core.slots[at].framing);
-            let scratch = Scratch::new(self.scratch, self.core.capacity.max_frame);
-            let mut conn = Conn(Context::new(Side::Engine(&mut self.core), id, framing, scratch));
-            guarded(guard, || self.handler.close(&mut conn, session, reason));
+        if !conns.is_scheduled(slot) {
+            match conns[slot].next_step(conns.turn(), buffers) {
+                Step::Rest => timeouts::update(slot, &conns[slot], deadlines, config, *now),
+                _ => conns.schedule(slot),
+            }
         }
     }
 
-    pub(super) fn run_tick(&mut self) {
-        let (guard, framing) = (self.core.config.guard, self.core.config.framing);
-        let scratch = Scratch::new(self.scratch, self.core.capacity.max_frame);
-        let mut server = Context::new(Side::Engine(&mut self.core), ConnId::NONE, framing, scratch);
-        guarded(guard, || self.handler.tick(&mut server));
+    pub fn open(&mut self, parts: &mut Parts<'m>, slot: SlotId, opened: &Opened) {
+        self.sessions[slot] = guarded(parts.config.guard, H::Session::default);
+        if self.sessions[slot].is_none() {
+            return parts.conns.abort(slot, CloseReason::Panicked);
+        }
+        self.call(parts, slot, Caller::Hook, |handler, conn, session| {
+            handler.open(conn, session, opened)
+        });
     }
 
-    pub(super) fn run_message(&mut self, at: usize, message: M) {
-        self.run(at, |handler, conn, session| handler.message(conn, session, message));
+    /// Runs the message hook now, or else keeps the message for a later run if there is room.
+    pub fn post(&mut self, parts: &mut Parts<'m>, slot: SlotId, message: M) -> Result<(), M> {
+        if !parts.conns[slot].defers_messages() && parts.budget.can_deliver(&parts.pages) {
+            self.message(parts, slot, message);
+        } else if THREADS {
+            self.messages.push(slot, message)?;
+            parts.conns[slot].pending_mut().insert(Pending::Message);
+        } else {
+            return Err(message);
+        }
+        parts.conns.schedule_run(slot);
+        Ok(())
+    }
+
+    pub fn tick(&mut self, parts: &mut Parts<'m>) {
+        let (guard, framing, max_frame) =
+            (parts.config.guard, parts.config.framing, parts.capacity.max_frame);
+        let mut host = Dispatcher::new(parts, None, Caller::Hook);
+        let mut server = Context::new(Replies::new(&mut host, framing, self.scratch, max_frame));
+        if guarded(guard, || self.handler.tick(&mut server)).is_none() {
+            parts.counters.record(|counters| counters.panics += 1);
+        }
+    }
+
+    pub fn close(&mut self, parts: &mut Parts<'m>, slot: SlotId) {
+        let reason = parts.conns[slot].reason();
+        parts.conns[slot].start_close();
+        parts.counters.record(|counters| counters.closed[reason.kind()] += 1);
+        while THREADS && let Some(message) = self.messages.pop(slot) {
+            guarded(parts.config.guard, || drop(message));
+        }
+        if let Some(session) = self.sessions[slot].take() {
+            let handler = self.handler;
+            with_conn(parts, slot, Caller::Hook, self.scratch, |conn| {
+                handler.close(conn, session, reason)
+            });
+        }
     }
 
     /// The hooks that are not about input.
     #[inline]
-    fn run_events(&mut self, at: usize) {
-        let slot = &self.core.slots[at];
-        if *slot.owes_error || *slot.connect == Step::Done || *slot.owes_timer || *slot.owes_message
+    fn run_events(&mut self, parts: &mut Parts<'m>, slot: SlotId) -> Result<(), Wait> {
+        use Pending::{Close, Connected, Error, Message, Open, Timer};
+        let conn = &parts.conns[slot];
+        if conn.has_job()
+            || conn.pending().has_any(&[Open, Error, Connected, Timer, Message, Close])
         {
-            self.run_rare_events(at);
+            self.run_rare_events(parts, slot)?;
         }
-        let slot = &self.core.slots[at];
-        if (slot.unreported > 0 || slot.wants_room)
-            && slot.phase.is_live()
-            && slot.queue.len() < self.core.watermark()
-            && (!slot.wants_room || self.core.claim_room(at))
+        let conn = &parts.conns[slot];
+        let promised = conn.pending().has(Pending::Room);
+        if (promised || conn.sender().has_unreported())
+            && conn.is_live()
+            && conn.queued() < parts.budget.watermark(&parts.pages)
         {
-            let slot = &mut self.core.slots[at];
-            let bytes = core::mem::take(&mut slot.unreported) as usize;
-            slot.wants_room = false;
-            self.run(at, |handler, conn, session| handler.sent(conn, session, bytes));
-        }
-    }
-
-    fn run_rare_events(&mut self, at: usize) {
-        let slot = &mut self.core.slots[at];
-        if slot.owes_error.replace(false) {
-            let reason = slot.reason();
-            return self.fail(at, reason);
-        }
-        if *slot.connect == Step::Done {
-            slot.connect.set(Step::Idle);
-            self.run(at, |handler, conn, session| handler.connected(conn, session));
-        }
-        // Closing cancels the timers, so this stops when a hook closes.
-        while TIMERS && let Some(token) = self.core.timers.take_fired(at) {
-            self.run(at, |handler, conn, session| handler.timer(conn, session, token));
-        }
-        while THREADS
-            && self.core.slots[at].phase.is_live()
-            && self.letters.has_any(at)
-            && self.core.claim_room(at)
-            && let Some(message) = self.letters.pop(at)
-        {
-            self.run_message(at, message);
-        }
-        let slot = &mut self.core.slots[at];
-        slot.owes_timer.set(false);
-        slot.owes_message.set(THREADS && self.letters.has_any(at));
-        if *slot.owes_close && !*slot.owes_message {
-            self.core.close(at, CloseReason::Closed);
-        }
-    }
-
-    /// Hands the input to the frame hook, as far as it can go, and finds a place for the rest.
-    #[inline]
-    fn run_frames(&mut self, at: usize) {
-        let slot = &mut self.core.slots[at];
-        if FAST_PATHS && slot.phase == Phase::Open && slot.ring.is_none() && slot.parked.is_none() {
-            slot.hungry = true;
-            return;
-        }
-        let waits_for_output = self.core.schedule.lacks;
-        self.core.absorb(at);
-        let slot = &self.core.slots[at];
-        if slot.job.is_none() && !slot.ring_is_out() {
-            loop {
-                self.feed_ring(at);
-                let slot = &self.core.slots[at];
-                if !slot.phase.is_live() {
-                    return;
-                }
-                let full =
-                    slot.ring.get().is_some_and(|ring| self.core.buffers[ring].ring.free() == 0);
-                let more = slot.phase == Phase::Open || self.core.next_parked(at).is_some();
-                if slot.hungry && full && more && !self.core.grow_ring(at) || !self.core.absorb(at)
-                {
-                    break;
-                }
-            }
-        }
-        // Only one queue can be joined, and whatever else it needs is found again after this one.
-        self.core.schedule.lacks = waits_for_output.or(self.core.schedule.lacks);
-        self.core.shrink_ring(at);
-
-        let slot = &self.core.slots[at];
-        if slot.phase == Phase::Draining
-            && slot.hungry
-            && !slot.paused
-            && !*slot.owes_message
-            && slot.job.is_none()
-            && self.core.next_parked(at).is_none()
-        {
-            if slot.reason() == CloseReason::Eof && self.core.buffered(at) > 0 {
-                self.fail(at, CloseReason::Truncated);
+            let caller = if promised {
+                flow::admit_hook(parts, slot, 0).map(|_| Caller::AdmittedHook)?
             } else {
-                self.core.on_drained(at);
+                Caller::Hook
+            };
+            parts.conns[slot].pending_mut().take(Pending::Room);
+            let bytes = parts.conns[slot].sender_mut().take_unreported();
+            self.call(parts, slot, caller, |handler, conn, session| {
+                handler.sent(conn, session, bytes)
+            });
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn run_rare_events(&mut self, parts: &mut Parts<'m>, slot: SlotId) -> Result<(), Wait> {
+        let take = |parts: &mut Parts<'m>, item| {
+            parts.conns[slot].pending_mut().take(item) && parts.conns[slot].is_live()
+        };
+        if OUTBOUND && parts.conns[slot].pending_mut().take(Pending::Open) {
+            let origin = Origin::Outbound(input::take_tag(&parts.conns[slot], &mut parts.buffers));
+            self.open(parts, slot, &Opened { origin, ..Opened::default() });
+        }
+        jobs::replay(parts, slot, self.scratch)?;
+        if THREADS && take(parts, Pending::Error) {
+            self.fail(parts, slot, parts.conns[slot].reason());
+        }
+        if OUTBOUND && take(parts, Pending::Connected) {
+            self.call(parts, slot, Caller::Hook, |handler, conn, session| {
+                handler.connected(conn, session)
+            });
+        }
+        if TIMERS && take(parts, Pending::Timer) {
+            while parts.conns[slot].is_live()
+                && let Some(token) = parts.timers.take_fired(slot)
+            {
+                self.call(parts, slot, Caller::Hook, |handler, conn, session| {
+                    handler.timer(conn, session, token)
+                });
             }
+        }
+        while THREADS && parts.conns[slot].is_live() && self.messages.has_any(slot) {
+            parts.budget.admit(&parts.pages, false, flow::claim(parts, slot))?;
+            self.messages
+                .pop(slot)
+                .into_iter()
+                .for_each(|message| self.message(parts, slot, message));
+        }
+        take(parts, Pending::Message);
+        if THREADS && take(parts, Pending::Close) {
+            parts.conns.close(slot, CloseReason::Closed);
+        }
+        Ok(())
+    }
+
+    fn message(&mut self, parts: &mut Parts<'m>, slot: SlotId, message: M) {
+        self.call(parts, slot, Caller::AdmittedHook, |handler, conn, session| {
+            handler.message(conn, session, message)
+        });
+    }
+
+    /// Hands the input to the frame hook, as far as it can go. Says too whether any was handled.
+    #[inline]
+    fn run_input(&mut self, parts: &mut Parts<'m>, slot: SlotId) -> (Stop, bool) {
+        let mut progressed = false;
+        loop {
+            let stop = match input::next(parts, slot) {
+                Ok(Some(buffer)) => {
+                    let (handled, stop) = self.run_frames(parts, slot, buffer);
+                    progressed |= handled.bytes > 0;
+                    match stop {
+                        Stop::NeedsInput => continue,
+                        stop => stop,
+                    }
+                }
+                Ok(None) => Stop::NeedsInput,
+                Err(wait) => Stop::Blocked(wait),
+            };
+            return (stop, progressed);
         }
     }
 
     #[inline]
-    fn feed_ring(&mut self, at: usize) {
-        let slot = &mut self.core.slots[at];
-        slot.hungry = true;
-        let (Some(buffer), Some(&mut mut decoder)) = (slot.ring.get(), slot.decoder()) else {
-            return;
-        };
-        let mut ring = core::mem::take(&mut self.core.buffers[buffer].ring);
-        self.core.allow_forwarding(buffer, &ring);
-        let route = if THREADS && self.core.capacity.jobs > 0 { Route::Inline } else { Route::All };
-        let mut stop = Stop::Hungry;
-        while matches!(stop, Stop::Hungry) && ring.len() >= (decoder.need as usize).max(1) {
-            if decoder.need as usize > ring.front_mut().len() {
-                ring.make_contiguous();
-            }
-            let (mut fed, input) = (Fed::default(), ring.front_mut());
-            let outcome = self.with_conn(at, |handler, conn, session| {
-                feed(handler, conn, session, &mut decoder, input, route, &mut fed, || false)
-            });
-            stop = outcome.unwrap_or(Stop::Failed(CloseReason::Panicked));
-            ring.consume(fed.consumed);
-            self.core.note_frames(at, fed.frames);
-        }
-        // Assignments here would link `memmove`, which is large on a microcontroller.
-        core::mem::swap(&mut self.core.buffers[buffer].ring, &mut ring);
-        self.core.end_forwarding(at);
-        let slot = &mut self.core.slots[at];
-        slot.hungry = matches!(stop, Stop::Hungry);
-        let need = decoder.need as usize;
-        if let Some(own) = slot.decoder() {
-            core::mem::swap(own, &mut decoder);
-        }
-        match stop {
-            Stop::Hungry | Stop::Elsewhere if need > self.core.capacity.max_wire => {
-                self.fail(at, CloseReason::FrameTooLarge);
-            }
-            Stop::Elsewhere => self.core.schedule.lacks = Some(Wait::Job),
-            Stop::Failed(reason) => self.fail(at, reason),
-            Stop::Hungry | Stop::Blocked => {}
-        }
+    fn run_frames(
+        &mut self,
+        parts: &mut Parts<'m>,
+        slot: SlotId,
+        buffer: BufferId,
+    ) -> (Handled, Stop) {
+        let route = if THREADS && parts.capacity.jobs > 0 { Route::Inline } else { Route::All };
+        let mut decoder = *parts.conns[slot].receiver_mut().decoder();
+        let mut block = parts.buffers.expose(buffer);
+        let (handler, session) =
+            (self.handler, self.sessions[slot].as_mut().expect("it has no job"));
+        let outcome = with_conn(parts, slot, Caller::FrameHook, self.scratch, |conn| {
+            run_frames((handler, route), conn, session, &mut decoder, &mut block, || false)
+        });
+        let (handled, stop) =
+            outcome.unwrap_or((Handled::default(), Stop::Failed(CloseReason::Panicked)));
+
+        let Parts { conns, pages, buffers, deadlines, counters, capacity, now, .. } = parts;
+        buffers.restore(block, 0);
+        let too_large = decoder.need() > capacity.max_wire && !matches!(stop, Stop::Failed(_));
+        let receiver = conns[slot].receiver_mut();
+        *receiver.decoder() = decoder;
+        receiver.finish_input(buffer, handled.bytes, pages, buffers);
+        timeouts::on_frames(slot, handled.frames, counters, deadlines, *now);
+        (handled, if too_large { Stop::Failed(CloseReason::FrameTooLarge) } else { stop })
     }
 
     /// Runs a hook, and closes the connection if it fails.
     #[inline]
-    fn run(
+    fn call(
         &mut self,
-        at: usize,
+        parts: &mut Parts<'m>,
+        slot: SlotId,
+        caller: Caller,
         hook: impl FnOnce(&H, &mut Conn, &mut H::Session) -> Result<(), Error>,
     ) {
-        match self.with_conn(at, hook) {
+        let (handler, Some(session)) = (self.handler, &mut self.sessions[slot]) else { return };
+        match with_conn(parts, slot, caller, self.scratch, |conn| hook(handler, conn, session)) {
             Some(Ok(())) => {}
-            Some(Err(error)) => self.fail(at, CloseReason::Failed(error)),
-            None => self.fail(at, CloseReason::Panicked),
+            Some(Err(error)) => self.fail(parts, slot, CloseReason::Failed(error)),
+            None => self.fail(parts, slot, CloseReason::Panicked),
         }
     }
 
     #[cold]
-    fn fail(&mut self, at: usize, reason: CloseReason) {
-        if self.core.slots[at].phase.is_live() {
+    fn fail(&mut self, parts: &mut Parts<'m>, slot: SlotId, reason: CloseReason) {
+        if let (true, Some(session)) = (parts.conns[slot].is_live(), &mut self.sessions[slot]) {
             // Set first, so that it stands even if the hook closes the connection itself.
-            self.core.slots[at].course = Course::Closing(reason);
-            self.with_conn(at, |handler, conn, session| handler.error(conn, session, reason));
-            self.core.close(at, reason);
+            parts.conns[slot].set_reason(reason);
+            with_conn(parts, slot, Caller::Hook, self.scratch, |conn| {
+                self.handler.error(conn, session, reason)
+            });
+            parts.conns.close(slot, reason);
         }
     }
+}
 
-    /// What `hook` returns, or `None` if it panicked.
-    #[inline(always)]
-    fn with_conn<R>(
-        &mut self,
-        at: usize,
-        hook: impl FnOnce(&H, &mut Conn, &mut H::Session) -> R,
-    ) -> Option<R> {
-        let (id, framing, guard) =
-            (self.core.id(at), self.core.slots[at].framing, self.core.config.guard);
-        let session = self.sessions[at].as_mut()?;
-        let scratch = Scratch::new(self.scratch, self.core.capacity.max_frame);
-        let mut conn = Conn(Context::new(Side::Engine(&mut self.core), id, framing, scratch));
-        let result = guarded(guard, || hook(self.handler, &mut conn, session));
-        conn.flush();
-        if conn.reframed
-            && let Some(decoder) = self.core.slots[at].decoder()
-        {
-            decoder.reset();
-        }
-        result
-    }
+/// What `hook` returns, or `None` if it panicked.
+#[inline(always)]
+fn with_conn<R>(
+    parts: &mut Parts<'_>,
+    slot: SlotId,
+    caller: Caller,
+    scratch: &mut [u8],
+    hook: impl FnOnce(&mut Conn) -> R,
+) -> Option<R> {
+    let (id, framing) = (parts.conns.id(slot), parts.conns[slot].framing());
+    let (guard, max_frame) = (parts.config.guard, parts.capacity.max_frame);
+    let mut host = Dispatcher::new(parts, Some(slot), caller);
+    let mut conn = Conn::new(id, Replies::new(&mut host, framing, scratch, max_frame));
+    let result = guarded(guard, || hook(&mut conn));
+    conn.replies().flush();
+    parts.counters.record(|counters| counters.panics += u64::from(result.is_none()));
+    result
 }

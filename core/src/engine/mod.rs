@@ -1,57 +1,68 @@
 //! The connection state machine, and what a runtime needs to host it.
 //!
-//! A frame's way through it: `input` puts received bytes in order, `hooks` hands frames to the
-//! handler, `sending` queues the replies in `output`, and `lifecycle` asks the driver to write them.
+//! A frame's way through it: `operations` gives received bytes to the connection, `hooks` runs the
+//! frame loop over them, `dispatch` queues the replies, and `operations` asks the driver to write
+//! them. `flow` applies the memory budget to each of those steps, and `waiters` serves those that
+//! it held up.
 
 mod audit;
-mod broadcast;
-mod buffers;
 mod capacity;
-mod clocks;
-mod cluster;
 mod config;
-mod forwarding;
-mod groups;
+mod deadlines;
+mod dispatch;
+mod eviction;
+mod flow;
 mod hooks;
 mod input;
 mod jobs;
-mod letters;
-mod lifecycle;
-mod mail;
-mod outbound;
-mod output;
-mod sending;
-mod slot;
-mod state;
+mod messages;
+mod operations;
+mod outbox;
+mod parts;
+mod scheduler;
+mod shutdown;
+mod static_storage;
 mod stats;
 mod storage;
+mod tick;
+mod timeouts;
 mod timers;
+mod waiters;
 
+use core::fmt;
 use core::time::Duration;
 
-pub use broadcast::Broadcast;
 pub use capacity::{Blocks, Capacity};
-pub use cluster::{Census, Cluster, Status};
-pub use config::{Config, Guard};
-pub use jobs::Job;
-pub(crate) use jobs::Replies;
-pub use letters::Letter;
-pub use mail::Mail;
-pub(crate) use sending::encode;
-pub use slot::Slot;
-pub(crate) use state::Core;
+pub use config::Config;
+pub use messages::DeferredMessage;
+pub use static_storage::StaticTable;
 pub use stats::{Counters, Stats};
 pub use storage::Storage;
 
-use self::buffers::{Buffers, RECEIVE};
-use self::letters::Letters;
-use self::lifecycle::{Next, finish};
-use self::slot::{Step, Wait};
-use self::storage::{Cutter, cut};
-use crate::features::{IfThreads, IfTimers, Part, THREADS, TIMERS};
+use self::deadlines::{Deadlines, Side, Timeout};
+use self::dispatch::{Caller, Dispatcher};
+use self::eviction::{Evictor, STALL_BESIDE_HEAVY, STALL_BESIDE_LIGHT};
+use self::hooks::Hooks;
+use self::messages::Messages;
+use self::outbox::Outbox;
+use self::parts::Parts;
+use self::scheduler::Scheduler;
+use self::shutdown::Shutdown;
+use self::tick::Ticker;
+use self::timers::Timers;
+use crate::cluster::{Command, Job};
+pub use crate::conn::Connection as Slot;
+use crate::conn::{Connections, Pending, Step};
+use crate::features::{GROUPS, OUTBOUND, THREADS, TIMERS};
 use crate::framing::Framing;
-use crate::io::{Done, Op, Port};
-use crate::pool::{Block, Pool, Ref};
+use crate::group::{Lags, Members};
+pub use crate::guard::Guard;
+use crate::guard::guarded;
+use crate::id::SlotId;
+use crate::io::contract::{Done, Op, Port};
+use crate::memory::{Arena, Budget, BufferKind, Buffers, Pages, cut};
+use crate::pool::Block;
+use crate::wait::Wait;
 use crate::{CloseReason, ConnId, Error, Handler, Instant, Opened};
 
 /// Connections, their memory and their deadlines, for one thread. See [`io`](crate::io) for how
@@ -71,16 +82,20 @@ use crate::{CloseReason, ConnId, Error, Handler, Instant, Opened};
 /// # Ok::<(), millpond_core::Error>(())
 /// ```
 pub struct Engine<'m, H: Handler<M>, M = ()> {
-    core: Core<'m>,
-    handler: &'m H,
-    sessions: &'m mut [Option<H::Session>],
-    letters: IfThreads<Letters<'m, M>>,
-    /// The connection whose message came back because it was busy and no letter was free.
-    refused: IfThreads<Option<ConnId>>,
-    scratch: &'m mut [u8],
-    /// Unset until the first turn.
-    next_tick: IfTimers<Option<Instant>>,
-    grace_ended: bool,
+    parts: Parts<'m>,
+    hooks: Hooks<'m, H, M>,
+    evictor: Evictor,
+    ticker: Ticker,
+    refusal: Option<Refusal>,
+}
+
+/// The last command or message from another thread was refused, and will be offered again.
+#[derive(Clone, Copy)]
+struct Refusal {
+    /// The free pages at the time, if it was for lack of them.
+    free_pages: Option<usize>,
+    /// Something has happened since, so another offer is worth a turn.
+    is_stale: bool,
 }
 
 impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
@@ -88,65 +103,72 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     ///
     /// # Panics
     /// If [`Capacity::check`] fails, the storage is shorter than its capacity says, the watermark
-    /// is 0 or over 1 GiB, or there are jobs but no cluster.
+    /// is 0 or over 1 GiB, or there are jobs but no cluster, or a cluster but no outbox.
     pub fn new(handler: &'m H, config: Config<'m>, storage: Storage<'m, H::Session, M>) -> Self {
-        let Storage { capacity, mut slots, mut sessions, records, mut letters, words } = storage;
+        let Storage { capacity, mut slots, mut sessions, records, mut messages, words } = storage;
         if let Err(fault) = capacity.check() {
             panic!("{}", fault);
         }
         assert!((1..=1 << 30).contains(&config.watermark), "the watermark is 1 byte to 1 GiB");
         assert!(capacity.jobs == 0 || config.cluster.is_some(), "jobs need a cluster");
-        assert!(THREADS || config.cluster.is_none(), "a cluster needs the `threads` feature");
+        assert!(capacity.outbox || config.cluster.is_none(), "a cluster needs an outbox");
         assert!(TIMERS || config.tick.is_none(), "a tick needs the `timers` feature");
 
-        let mut words = Cutter(words);
-        let (blocks, segments) =
-            (words.table(capacity.output.count), words.table(capacity.segments));
-        let letters = Part::with(|| {
-            let lists = words.zeroed(capacity.per_connection(capacity.messages));
-            Letters::new(cut(&mut letters, capacity.messages), lists)
-        });
-        let timers = Part::with(|| timers::Timers::new(&capacity, &mut words));
-        let groups = Part::with(|| groups::Groups::new(&capacity, config.seed, &mut words));
-        let bytes = &mut words.bytes(capacity.alignment());
-        let output = cut(bytes, capacity.output.size * capacity.output.count);
-        let core = Core {
+        let (arena, count) = (&mut Arena::new(words), capacity.connections);
+        let bytes = arena.bytes(capacity.pages.bytes(), capacity.alignment());
+        let pages = Pages::new(bytes, capacity.pages.size, arena);
+        let bytes = arena.bytes(capacity.layout_bytes(), capacity.alignment());
+        let parts = Parts {
             config,
             capacity,
-            frame_blocks: capacity.frame_blocks(),
             now: Instant::ZERO,
-            turn: 0,
-            slots: Pool::new(cut(&mut slots, capacity.connections)),
-            live: 0,
-            output: output::Output::new(&capacity, output, blocks, segments),
-            buffers: Buffers::new(&capacity, bytes, records),
-            forwarding: Part::with(Default::default),
-            outbox: Part::with(|| mail::Mailbag::new(cut(bytes, capacity.outbox))),
-            clocks: Default::default(),
-            timers,
-            groups,
-            counters: Part::with(Default::default),
-            schedule: Default::default(),
-            stop_by: None,
-            holding_open: false,
+            conns: Connections::new(cut(&mut slots, count), config.cluster, arena),
+            buffers: Buffers::new(capacity.layout(), capacity.headroom(), bytes, records, arena),
+            budget: Budget::new(
+                capacity.frame_limits(),
+                config.watermark,
+                capacity.buffer_bytes(),
+                &pages,
+            ),
+            pages,
+            scheduler: Scheduler::new(count, arena),
+            deadlines: Deadlines::new(count, |kind| timeouts::duration(&config, kind), arena),
+            timers: Timers::new(capacity.timers, capacity.slots_for(capacity.timers), arena),
+            members: Members::new(
+                capacity.memberships,
+                capacity.slots_for(capacity.memberships),
+                config.seed,
+                arena,
+            ),
+            lags: Lags::new(capacity.slots_for(capacity.memberships), arena),
+            outbox: Outbox::EMPTY,
+            shutdown: Shutdown::RUNNING,
+            counters: Counters::default(),
         };
+        let messages = Messages::new(
+            cut(&mut messages, capacity.messages),
+            capacity.slots_for(capacity.messages),
+            arena,
+        );
+        let scratch = arena.bytes(capacity.scratch_len(), capacity.alignment());
+        let hooks = Hooks::new(handler, cut(&mut sessions, count), messages, scratch);
         Self {
-            core,
-            handler,
-            sessions: cut(&mut sessions, capacity.connections),
-            letters,
-            scratch: cut(bytes, capacity.scratch_len()),
-            refused: Part::new(None),
-            next_tick: Part::new(None),
-            grace_ended: false,
+            parts,
+            hooks,
+            evictor: Evictor::NEW,
+            ticker: Ticker::new(config.tick),
+            refusal: None,
         }
     }
 
     /// Starts a turn of the loop at time `now`. Call it after each sleep, before anything else.
     pub fn advance(&mut self, now: Instant) {
-        self.core.start_turn(now);
-        if let (None, Some(period)) = (*self.next_tick, self.core.config.tick) {
-            self.next_tick.set(Some(now + period));
+        self.parts.now = self.parts.now.max(now);
+        self.parts.conns.start_turn();
+        self.parts.scheduler.start_turn();
+        self.ticker.start(self.parts.now);
+        if self.should_offer_again() {
+            self.refusal = None;
         }
     }
 
@@ -156,7 +178,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// [`Error::Full`] if there is no free slot, and [`Error::Closed`] after
     /// [`shut_down`](Self::shut_down). No hook runs then.
     pub fn open(&mut self, opened: &Opened) -> Result<ConnId, Error> {
-        self.open_with(opened, self.core.config.framing)
+        self.open_with(opened, self.parts.config.framing)
     }
 
     /// Like [`open`](Self::open), with another framing.
@@ -165,12 +187,14 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         opened: &Opened,
         framing: &'m dyn Framing,
     ) -> Result<ConnId, Error> {
-        if self.core.stop_by.is_some() {
+        if self.parts.shutdown.is_closing() {
             return Err(Error::Closed);
         }
-        let at = self.core.admit(framing).ok_or(Error::Full)?;
-        self.run_open(at, opened);
-        Ok(self.core.id(at))
+        let slot = self.parts.conns.open(framing).ok_or(Error::Full)?;
+        self.parts.counters.record(|counters| counters.opened += 1);
+        self.parts.conns.schedule_run(slot);
+        self.hooks.open(&mut self.parts, slot, opened);
+        Ok(self.parts.conns.id(slot))
     }
 
     /// The next operation to start. Hooks may run. Call it until it returns `None`, which it
@@ -178,124 +202,132 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     #[inline]
     pub fn poll_op(&mut self) -> Option<Op<'m>> {
         loop {
-            let at = match self.core.schedule.ready.front() {
-                Some(at) => at,
-                None => {
-                    self.find_work();
-                    self.core.schedule.ready.front()?
-                }
-            };
-            while self.core.slots[at].dirty {
-                self.drive(at);
+            if self.parts.conns.first_ready().is_none() {
+                self.find_work();
             }
-            match self.core.next(at) {
-                Next::Op(op) => return Some(op),
-                next @ (Next::Rest | Next::Later) => {
-                    self.core.update_read_clock(at);
-                    self.core.retire(at, matches!(next, Next::Later));
-                }
-                Next::Finish { reset } => {
-                    self.run_close(at);
-                    self.core.retire(at, false);
-                    return Some(Op::Close { conn: self.core.id(at), reset });
-                }
+            let slot = self.parts.conns.first_ready()?;
+            self.note_event();
+            self.catch_up(slot);
+            let step =
+                self.parts.conns[slot].next_step(self.parts.conns.turn(), &self.parts.buffers);
+            if let Step::Close { .. } = step {
+                self.hooks.close(&mut self.parts, slot);
             }
+            if let Some(op) = operations::start(&mut self.parts, slot, step) {
+                return Some(op);
+            }
+            let Parts { conns, deadlines, config, now, .. } = &mut self.parts;
+            timeouts::update(slot, &conns[slot], deadlines, config, *now);
+            if step == Step::NextTurn { conns.defer(slot) } else { conns.unschedule(slot) }
         }
     }
 
     /// When the next turn is due even if nothing happens. It may be now.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let (core, schedule) = (&self.core, &self.core.schedule);
-        let ready = !schedule.later.is_empty() || !schedule.ready.is_empty();
-        if schedule.again || ready || self.refused.is_some_and(|conn| !self.would_refuse(conn)) {
-            return Some(core.now);
+        let Parts { conns, scheduler, outbox, deadlines, timers, lags, shutdown, now, .. } =
+            &self.parts;
+        let fans_out = scheduler.len(Wait::FanOut) > 0 && !outbox.is_long();
+        let has_work = conns.any_scheduled() || fans_out || waiters::any_can_go_on(&self.parts);
+        if has_work || self.should_offer_again() {
+            return Some(*now);
         }
-        let optional = [*self.next_tick, core.stop_by.filter(|_| !self.grace_ended)];
-        let timer = core.timers.present().map_or(Instant::NEVER, |timers| timers.next_deadline());
-        let always = [core.next_clock(), timer, core.next_lag_check()];
-        optional.into_iter().flatten().chain(always).min().filter(|&next| next != Instant::NEVER)
-    }
-
-    /// An optional step before [`shut_down`](Self::shut_down). Each connection finishes the frames
-    /// that it has but stays open, for whatever other connections' last frames send to it.
-    pub fn stop_input(&mut self) {
-        self.core.stop_input();
+        let deadlines = [
+            deadlines.next_deadline(),
+            self.evictor.next_deadline(self.max_stall()),
+            shutdown.next_deadline(self.refusal.is_some(), conns),
+            if TIMERS {
+                timers.next_deadline().min(self.ticker.next_deadline())
+            } else {
+                Instant::NEVER
+            },
+            if GROUPS { lags.next_deadline() } else { Instant::NEVER },
+        ];
+        Some(deadlines.iter().fold(Instant::NEVER, |next, &due| next.min(due)).max(*now))
+            .filter(|&next| next != Instant::NEVER)
     }
 
     /// Stops taking input. Each connection finishes the frames that it has, sends its replies and
     /// closes; any that is left after `grace` is reset. Drive on until [`is_empty`](Self::is_empty).
+    /// A second call can shorten the grace.
+    ///
+    /// In a [cluster](crate::cluster), connections first stay open for what the last frames on any
+    /// engine send them, for up to half of the grace. Each engine must be told to shut down.
     pub fn shut_down(&mut self, grace: Duration) {
-        self.core.shut_down(grace);
-        self.core.config.tick = None;
-        self.next_tick.set(None);
+        let Parts { conns, shutdown, deadlines, config, now, .. } = &mut self.parts;
+        shutdown.begin(*now, grace, conns);
+        deadlines.set_timeout(Timeout::Linger, config.linger.min(timeouts::LINGER_WHEN_STOPPING));
+        self.ticker = Ticker::new(None);
     }
 
     /// Whether every slot is free.
     pub fn is_empty(&self) -> bool {
-        self.core.slots.usage().used == 0
+        self.parts.conns.usage().used == 0
+    }
+
+    /// Whether it has [shut down](Self::shut_down), and has nothing left to do or to pass on.
+    pub fn is_finished(&self) -> bool {
+        self.parts.shutdown.is_closing() && self.is_empty() && self.parts.outbox.is_empty()
     }
 
     /// Why a connection is closing, from when its hooks stop until its close is completed.
     pub fn close_reason(&self, conn: ConnId) -> Option<CloseReason> {
-        let slot = &self.core.slots[self.core.find(conn)?];
-        (!slot.phase.is_live()).then_some(slot.reason())
+        let conn = &self.parts.conns[self.parts.conns.find(conn)?];
+        (!conn.is_live()).then(|| conn.reason())
     }
 
     /// A snapshot of the counters and pools.
     #[inline]
     pub fn stats(&self) -> Stats {
-        self.core.stats(self.letters.present().map(Letters::usage).unwrap_or_default())
-    }
-
-    /// The next job for a worker. Call it after [`poll_op`](Self::poll_op), until it returns
-    /// `None`. Connections get jobs in the order in which they came to need one.
-    #[doc(hidden)]
-    pub fn poll_job(&mut self) -> Option<Job<'m, H::Session>> {
-        let (at, work) = self.core.start_job()?;
-        Some(Job { session: self.sessions[at].take().expect("no other job is out"), work })
-    }
-
-    /// Takes a job back. Hooks may run.
-    #[doc(hidden)]
-    pub fn finish_job(&mut self, job: Job<'m, H::Session>) {
-        let at = self.core.find(job.conn()).expect("the job belongs to another engine");
-        self.sessions[at] = Some(job.session);
-        self.core.on_job_back(at, job.work);
-        self.drive(at);
-    }
-
-    /// [Mail](Mail::from_bytes) for the server's other engines: a broadcast for each of them,
-    /// the rest for its [addressee's](Mail::addressee). More is appended until it is cleared.
-    #[doc(hidden)]
-    pub fn outbox(&self) -> &[u8] {
-        self.core.outbox.present().map_or(&[], mail::Mailbag::content)
-    }
-
-    /// Empties the outbox, once all of it has been passed on.
-    #[doc(hidden)]
-    pub fn clear_outbox(&mut self) {
-        self.core.outbox.update(mail::Mailbag::clear);
-        self.core.schedule.again |= !self.core.schedule.waiting(Wait::Output).is_empty();
-    }
-
-    /// Carries out mail from another thread. Mail for a connection that has closed is dropped.
-    /// A close waits for the messages that were posted before it.
-    ///
-    /// # Errors
-    /// [`Error::Full`] if there is no memory for it now. Offer it again in each turn, ahead of any
-    /// later mail.
-    #[doc(hidden)]
-    pub fn deliver(&mut self, mail: Mail<'_>) -> Result<(), Error> {
-        if let Mail::Close(conn) = mail
-            && let Some(at) = self.core.find(conn).filter(|&at| *self.core.slots[at].owes_message)
-        {
-            self.core.slots[at].owes_close.set(true);
-            self.core.schedule.mail_waits = false;
-            return Ok(());
+        let Parts { conns, pages, buffers, budget, scheduler, timers, members, counters, .. } =
+            &self.parts;
+        let [all, input, output] = pages.byte_usage();
+        Stats {
+            counters: *counters,
+            connections: conns.usage(),
+            pages: all,
+            input,
+            output,
+            charged: budget.charged(),
+            heavy_limit: budget.heavy_limit(pages),
+            receive_blocks: buffers.usage(BufferKind::Receive),
+            frame_buffers: buffers.usage(BufferKind::Frame),
+            own_buffers: buffers.usage(BufferKind::Own),
+            timers: timers.usage(),
+            memberships: members.usage(),
+            jobs: buffers.usage(BufferKind::Job),
+            waiting_for_memory: scheduler.len(Wait::LightMemory) + scheduler.len(Wait::HeavyMemory),
+            waiting_for_job: scheduler.len(Wait::Job),
+            messages: self.hooks.messages().usage(),
         }
-        let result = self.core.receive_mail(mail, self.scratch);
-        self.core.schedule.mail_waits = result.is_err();
-        result
+    }
+
+    /// The most that a receive should bring, if it was issued without a block. It is less than a
+    /// block once memory is filling. A driver may ignore it, at a cost in memory.
+    #[inline]
+    pub fn receive_limit(&self, conn: ConnId) -> usize {
+        operations::receive_limit(&self.parts, SlotId::new(conn.slot()))
+    }
+
+    /// Reports `count` bytes, at least one, from a multishot receive that goes on. It was issued
+    /// without a block, and still needs its [`Done::Recv`], which should come once it has brought
+    /// about the [limit](Self::receive_limit). Hooks may run.
+    ///
+    /// Says whether it may go on. If not, the driver should turn it into a single-shot receive.
+    ///
+    /// # Panics
+    /// If the connection has no receive outstanding.
+    #[inline]
+    pub fn complete_part(&mut self, conn: ConnId, block: Block<'m>, count: usize) -> bool {
+        let slot = self.slot_with_op(conn);
+        let wanted = operations::on_part(&mut self.parts, slot, block, count);
+        self.hooks.run(&mut self.parts, slot);
+        wanted
+    }
+
+    /// Counts memory that the driver holds for a connection, such as ciphertext, against the
+    /// budget. It has gone from `before` bytes to `after`.
+    pub fn charge(&mut self, before: usize, after: usize) {
+        self.parts.budget.charge(before, after);
     }
 
     /// Runs the message hook, now or when the connection's job is back. A message for a
@@ -305,112 +337,266 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// The message comes back if it can neither run nor wait. Offer it again in each turn, ahead
     /// of any later message.
     pub fn post(&mut self, conn: ConnId, message: M) -> Result<(), M> {
-        self.core.schedule.mail_waits = false;
-        self.refused.set(None);
-        let Some(at) = self.core.find_live(conn) else {
-            config::guarded(self.core.config.guard, || drop(message));
+        self.note_event();
+        self.parts.conns.find(conn).into_iter().for_each(|slot| self.catch_up(slot));
+        let Some(slot) = self.parts.conns.find_live(conn) else {
+            guarded(self.parts.config.guard, || drop(message));
             return Ok(());
         };
-        if self.core.slots[at].dirty {
-            self.drive(at);
-            return self.post(conn, message);
-        }
-        let must_wait = self.core.slots[at].defers_messages();
-        if must_wait || !self.core.has_output_room() {
-            let queued = if THREADS { self.letters.push(at, message) } else { Err(message) };
-            self.core.schedule.mail_waits = queued.is_err() && !must_wait;
-            self.refused.set((queued.is_err() && must_wait).then_some(conn));
-            queued?;
-            self.core.slots[at].owes_message.set(true);
-        } else {
-            self.run_message(at, message);
-        }
-        self.core.touch(at);
-        Ok(())
+        let for_memory = !self.parts.conns[slot].defers_messages();
+        self.hooks.post(&mut self.parts, slot, message).inspect_err(|_| self.refuse(for_memory))
     }
 
-    /// Whether a message for `conn` could neither run nor wait, whatever the memory for output.
-    fn would_refuse(&self, conn: ConnId) -> bool {
-        let letters = self.letters.present().map(Letters::usage).unwrap_or_default();
-        letters.used == letters.capacity
-            && self.core.find_live(conn).is_some_and(|at| self.core.slots[at].defers_messages())
+    /// Carries out a command from another thread. One for a connection that has closed is
+    /// dropped. A close waits for the messages that were posted before it.
+    ///
+    /// # Errors
+    /// [`Error::Full`] if there is no memory for it now, or this turn has had its share of
+    /// broadcasts. Offer it again in each turn, ahead of any later command.
+    pub fn deliver(&mut self, command: Command<'_>) -> Result<(), Error> {
+        self.note_event();
+        let Parts { conns, scheduler, .. } = &mut self.parts;
+        if let Command::Close(conn) = command
+            && let Some(slot) =
+                conns.find(conn).filter(|&slot| conns[slot].pending().has(Pending::Message))
+        {
+            conns[slot].pending_mut().insert(Pending::Close);
+            return Ok(());
+        } else if matches!(command, Command::Broadcast(_)) && !scheduler.has_fan_out_left() {
+            self.refusal = Some(Refusal { free_pages: None, is_stale: true });
+            return Err(Error::Full);
+        }
+        let mut dispatcher = Dispatcher::new(&mut self.parts, None, Caller::Remote);
+        dispatcher
+            .execute_accepted(command, self.hooks.scratch())
+            .inspect_err(|_| self.refuse(true))
+    }
+
+    /// The first bytes of the [commands](Command::from_bytes) for other engines: none, or at least
+    /// one whole command, and perhaps a part of another at the end. Call it after
+    /// [`poll_op`](Self::poll_op).
+    pub fn outbox(&mut self) -> &[u8] {
+        if self.parts.outbox.is_empty() {
+            &[]
+        } else {
+            self.parts.outbox.peek(&self.parts.pages, self.hooks.scratch())
+        }
+    }
+
+    /// Drops the first `count` bytes of the [outbox](Self::outbox), which have been passed on.
+    /// That may let connections go on, so call [`poll_op`](Self::poll_op) again before sleeping, or
+    /// heed [`next_deadline`](Self::next_deadline).
+    pub fn consume_outbox(&mut self, count: usize) {
+        self.parts.outbox.consume(count, &mut self.parts.pages);
+        self.note_event();
+        // The freed pages may be what the first in a queue waits for.
+        let Parts { conns, scheduler, .. } = &mut self.parts;
+        let first = Wait::QUEUES[..3].iter().find_map(|&wait| scheduler.front(wait));
+        first.filter(|_| count > 0).into_iter().for_each(|slot| conns.schedule(slot));
+    }
+
+    /// The next job for a worker. Call it after [`poll_op`](Self::poll_op), until it returns
+    /// `None`. Connections get jobs in the order in which they came to need one.
+    pub fn poll_job(&mut self) -> Option<Job<'m, H::Session>> {
+        loop {
+            let slot = self.parts.scheduler.front(Wait::Job)?;
+            self.catch_up(slot);
+            if self.parts.scheduler.front(Wait::Job) == Some(slot) {
+                return jobs::start(&mut self.parts, slot, self.hooks.session(slot));
+            }
+        }
+    }
+
+    /// Takes a job back. Hooks may run.
+    ///
+    /// # Panics
+    /// If the job is another engine's.
+    pub fn finish_job(&mut self, job: Job<'m, H::Session>) {
+        let slot = self.slot_with_op(job.conn());
+        *self.hooks.session(slot) = Some(jobs::finish(&mut self.parts, slot, job));
+        self.hooks.run(&mut self.parts, slot);
+    }
+
+    /// For tests of a driver: panics unless all memory is accounted for, no connection is
+    /// forgotten, and none waits for memory without cause. Call it when
+    /// [`poll_op`](Self::poll_op) has returned `None`.
+    ///
+    /// `lent` is how many blocks the driver and the workers have. `tally` is working memory, with
+    /// a word for each page and each [record](Capacity::records).
+    pub fn audit(&self, lent: usize, tally: &mut [u32]) {
+        audit::audit(&self.parts, lent, tally);
     }
 
     /// Looks for connections that time or freed memory has made ready. This comes after the
-    /// turn's completions, so that no peer is judged on progress that we have yet to look at.
+    /// turn's completions, so that no peer is timed out with progress that we have yet to look at.
     fn find_work(&mut self) {
-        while let Some(at) = self.core.schedule.waiting(Wait::Output).front()
-            && self.core.has_output_room()
-            && self.core.has_outbox_room()
-            && self.core.output.free_blocks() >= self.core.schedule.blocks_wanted
-        {
-            self.core.set_wait(at, None);
-            self.core.schedule.granted = Ref::to(at);
-            self.drive(at);
-            self.core.schedule.granted = Ref::NONE;
-            if self.core.slots[at].wait == Some(Wait::Output) {
-                break;
-            }
+        if !self.parts.scheduler.is_empty() {
+            waiters::serve(&mut self.hooks, &mut self.parts);
         }
-        #[allow(clippy::reversed_empty_ranges, reason = "there may be only one size of ring")]
-        for class in 1..RECEIVE {
-            while let Some(at) = self.core.schedule.waiting(Wait::Ring(class)).front()
-                && self.core.buffers.has_free(class)
-            {
-                self.drive(at);
-            }
-        }
-        self.core.release_senders();
+        let max_stall = self.max_stall();
+        let Parts { conns, deadlines, timers, lags, members, now, .. } = &mut self.parts;
         if TIMERS {
-            self.core.fire_timers();
+            timers.expire(*now, |slot| {
+                conns[slot].pending_mut().insert(Pending::Timer);
+                conns.schedule_run(slot);
+            });
         }
-        self.core.check_lag();
-        self.core.check_clocks();
+        if GROUPS && lags.next_deadline() <= *now {
+            lags.check(*now, members, conns);
+        }
+        timeouts::expire(conns, deadlines, *now);
+        if let Some(max_stall) = max_stall {
+            self.evictor.search(max_stall, *now, conns, deadlines);
+        }
+        if TIMERS && self.ticker.take_due(*now) {
+            self.hooks.tick(&mut self.parts);
+        }
+        if !self.parts.shutdown.is_running() {
+            self.go_on_stopping();
+        }
+    }
 
-        let now = self.core.now;
-        if let (Some(due), Some(period)) =
-            (self.next_tick.filter(|&due| due <= now), self.core.config.tick)
-        {
-            // Ticks stay on their grid: one that is missed is skipped, not made up for.
-            let period = (Instant::ZERO + period).as_micros().max(100);
-            let late = (now.as_micros() - due.as_micros()) % period;
-            self.next_tick.set(Some(now + Duration::from_micros(period - late)));
-            self.run_tick();
+    #[cold]
+    fn go_on_stopping(&mut self) {
+        let Parts {
+            conns,
+            shutdown,
+            outbox,
+            pages,
+            budget,
+            buffers,
+            scheduler,
+            deadlines,
+            now,
+            ..
+        } = &mut self.parts;
+        let has_frames = conns.first_ready().is_some()
+            || scheduler.len(Wait::Job) + scheduler.len(Wait::FanOut) > 0;
+        if THREADS && !has_frames && buffers.usage(BufferKind::Job).used == 0 {
+            shutdown.settle(|| outbox.push(&Command::Settled, pages, budget).is_ok());
         }
-        if !self.grace_ended && self.core.stop_by.is_some_and(|stop_by| stop_by <= now) {
-            self.grace_ended = true;
-            self.core.end_grace();
+        shutdown.advance(*now, self.refusal.is_some(), conns, |slot| {
+            deadlines.kind(slot, Side::Write).is_some()
+        });
+    }
+
+    /// Runs the hooks that a connection is owed.
+    #[inline]
+    fn catch_up(&mut self, slot: SlotId) {
+        while self.parts.conns[slot].pending().has(Pending::Run) {
+            self.hooks.run(&mut self.parts, slot);
         }
+    }
+
+    /// How long a holder of memory may stall, if another connection waits for it.
+    #[inline]
+    fn max_stall(&self) -> Option<Duration> {
+        let Parts { scheduler, budget, pages, .. } = &self.parts;
+        let refused = self.refusal.is_some_and(|refusal| refusal.free_pages.is_some());
+        match () {
+            () if !budget.is_tight(pages) => None,
+            () if refused || scheduler.len(Wait::LightMemory) > 0 => Some(STALL_BESIDE_LIGHT),
+            () => (scheduler.len(Wait::HeavyMemory) > 0).then_some(STALL_BESIDE_HEAVY),
+        }
+    }
+
+    fn refuse(&mut self, for_memory: bool) {
+        self.refusal = Some(Refusal {
+            free_pages: for_memory.then(|| self.parts.pages.free()),
+            is_stale: false,
+        });
+    }
+
+    #[inline]
+    fn note_event(&mut self) {
+        if let Some(refusal) = &mut self.refusal {
+            refusal.is_stale = true;
+        }
+    }
+
+    #[inline]
+    fn should_offer_again(&self) -> bool {
+        let has_more = |before| self.parts.pages.free() > before;
+        self.refusal
+            .is_some_and(|refusal| refusal.is_stale || refusal.free_pages.is_some_and(has_more))
+    }
+
+    /// The slot of a connection whose operation has finished.
+    #[inline]
+    fn slot_with_op(&mut self, conn: ConnId) -> SlotId {
+        self.note_event();
+        self.parts.conns.find(conn).expect("the connection has no operation outstanding")
     }
 }
 
 impl<'m, H: Handler<M>, M> Port<'m> for Engine<'m, H, M> {
     #[inline]
     fn take_block(&mut self) -> Option<Block<'m>> {
-        self.core.take_block()
+        self.parts.buffers.take_receive_block(usize::MAX)
     }
 
     fn put_block(&mut self, block: Block<'m>) {
-        self.core.put_block(block);
+        let buffer = self.parts.buffers.restore(block, 0);
+        self.parts.buffers.release(buffer);
     }
 
     #[inline]
     fn output(&self, conn: ConnId) -> impl Iterator<Item = &[u8]> {
-        self.core.output.slices(&self.core.slots[conn.slot()].queue, &self.core.buffers)
+        let Parts { conns, pages, buffers, .. } = &self.parts;
+        conns[SlotId::new(conn.slot())].sender().queue().slices(pages, buffers)
     }
 
     #[inline]
     fn complete(&mut self, done: Done<'m>) {
-        let at = self.core.find(done.conn()).expect("the connection has no operation outstanding");
+        let slot = self.slot_with_op(done.conn());
+        let parts = &mut self.parts;
         match done {
-            Done::Recv { seq, block, result, .. } => self.core.on_recv(at, seq, block, result),
-            Done::Send { result, .. } => self.core.on_sent(at, result),
-            Done::Connect { target, result, .. } => self.core.on_connect(at, target, result),
-            Done::ShutdownWrite { result, .. } => self.core.on_shutdown_write(at, result),
-            Done::Probe { backlog, .. } => self.core.on_probe(at, backlog),
-            Done::Cancel(_) => finish(&mut self.core.slots[at].cancel, Step::Done),
-            Done::Close(_) => return self.core.on_closed(at),
+            Done::Recv { seq, block, result, .. } => {
+                operations::on_recv(parts, slot, (seq, block), result)
+            }
+            Done::Send { result, .. } => operations::on_sent(parts, slot, result),
+            Done::Connect { target, result, .. } if OUTBOUND => {
+                operations::on_connect(parts, slot, target, result)
+            }
+            Done::Connect { .. } => panic!("no connect is outstanding"),
+            Done::ShutdownWrite { result, .. } => {
+                operations::on_shutdown_write(parts, slot, result)
+            }
+            Done::Probe { backlog, .. } => {
+                operations::on_probe(parts, slot, backlog);
+                let max_stall = self.max_stall();
+                let Parts { conns, deadlines, now, .. } = &mut self.parts;
+                self.evictor.on_probe(slot, max_stall, *now, conns, deadlines);
+            }
+            Done::Cancel(_) => parts.conns[slot].on_cancel(),
+            Done::Close(_) => {
+                timeouts::update(
+                    slot,
+                    &parts.conns[slot],
+                    &mut parts.deadlines,
+                    &parts.config,
+                    parts.now,
+                );
+                return parts.conns.free(slot);
+            }
         }
-        self.drive(at);
+        self.hooks.run(&mut self.parts, slot);
+    }
+}
+
+/// A line for each connection.
+impl<H: Handler<M>, M> fmt::Debug for Engine<'_, H, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Parts { conns, scheduler, pages, .. } = &self.parts;
+        write!(f, "Engine with pages {:?}", pages.usage())?;
+        conns.slots().filter(|&slot| conns.find(conns.id(slot)).is_some()).try_for_each(|slot| {
+            write!(
+                f,
+                "\n    {} waits for {:?}: {:?}",
+                conns.id(slot),
+                scheduler.wait_of(slot),
+                conns[slot]
+            )
+        })
     }
 }

@@ -1,11 +1,7 @@
 //! What an engine counts.
 
-use super::Core;
-use super::buffers::{JOB, RECEIVE};
-use super::capacity::RING_CLASSES;
-use super::groups::Groups;
-use super::timers::Timers;
 use crate::CloseReason;
+use crate::features::COUNTERS;
 use crate::pool::Usage;
 
 /// Totals since an engine started. They stay 0 without the `counters` feature.
@@ -24,6 +20,8 @@ pub struct Counters {
     pub sent_bytes: u64,
     /// Times that the handler paused a connection.
     pub pauses: u64,
+    /// Hooks that panicked on this engine's thread, the tick and the close hook included.
+    pub panics: u64,
     /// Times that a connection had to queue for memory.
     pub memory_waits: u64,
 }
@@ -31,50 +29,46 @@ pub struct Counters {
 /// A snapshot of an engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Stats {
+    /// Totals since the start.
     pub counters: Counters,
     /// Slots, which closing connections also take.
     pub connections: Usage,
-    /// Those that the driver has taken ahead of need count as used.
+    /// The bytes of the pages that hold waiting input and output.
+    pub pages: Usage,
+    /// Those of them that hold input, or commands for other engines.
+    pub input: Usage,
+    /// Those of them that hold output.
+    pub output: Usage,
+    /// The bytes that jobs and the driver hold besides.
+    pub charged: usize,
+    /// The total of pages and charges at which heavy connections start to wait.
+    pub heavy_limit: usize,
+    /// Receive blocks. Those that the driver has taken ahead of need count as used.
     pub receive_blocks: Usage,
-    /// By size, as in [`Capacity::rings`](crate::Capacity::rings).
-    pub rings: [Usage; RING_CLASSES],
-    pub output_blocks: Usage,
-    pub segments: Usage,
+    /// Buffers for a largest frame.
+    pub frame_buffers: Usage,
+    /// The small buffers of which each connection can have one.
+    pub own_buffers: Usage,
+    /// Timers.
     pub timers: Usage,
+    /// Pairs of a connection and a group that it is in.
     pub memberships: Usage,
+    /// Jobs for workers.
     pub jobs: Usage,
+    /// Connections that are in a queue for memory.
+    pub waiting_for_memory: usize,
     /// Connections that have a frame for a worker, and no job yet.
     pub waiting_for_job: usize,
     /// Messages that wait for their connections.
     pub messages: Usage,
 }
 
-impl Core<'_> {
-    #[inline]
-    pub fn stats(&self, messages: Usage) -> Stats {
-        let (output_blocks, segments) = self.output.usage();
-        Stats {
-            counters: self.counters.present().copied().unwrap_or_default(),
-            connections: self.slots.usage(),
-            receive_blocks: self.buffers.usage(RECEIVE),
-            rings: core::array::from_fn(|class| self.buffers.usage(class as u8)),
-            output_blocks,
-            segments,
-            timers: self.timers.present().map(Timers::usage).unwrap_or_default(),
-            memberships: self.groups.present().map(Groups::usage).unwrap_or_default(),
-            jobs: self.buffers.usage(JOB),
-            waiting_for_job: self.schedule.waiting_for_job,
-            messages,
-        }
-    }
-
-    #[inline]
-    pub fn note_frames(&mut self, at: usize, frames: usize) {
-        if frames > 0 {
-            self.counters.update(|counters| counters.frames += frames as u64);
-            self.slots[at].received = crate::io::PROGRESS as u16;
+impl Counters {
+    #[inline(always)]
+    pub(super) fn record(&mut self, change: impl FnOnce(&mut Self)) {
+        if COUNTERS {
+            change(self);
         }
     }
 }

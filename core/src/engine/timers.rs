@@ -1,14 +1,10 @@
 //! The handler's timers, on a hierarchical wheel: constant time to set, cancel and fire.
 
-use core::time::Duration;
-
 use bytemuck::{Pod, Zeroable};
 
-use super::capacity::words;
-use super::storage::Cutter;
-use super::{Capacity, Core};
-use crate::features::{Absent, Checked, TIMERS};
-use crate::pool::{Link, List, Node, Ref, Table};
+use crate::id::SlotId;
+use crate::memory::{Arena, words};
+use crate::pool::{Link, List, Node, Ref, Table, Usage};
 use crate::{Error, Instant};
 
 /// One step of the wheel is 2^8 microseconds.
@@ -19,7 +15,7 @@ const LEVELS: usize = (u64::BITS - STEP_BITS).div_ceil(LEVEL_BITS) as usize;
 /// The bucket of a timer that has fired and waits for its hook.
 const FIRED: u32 = u32::MAX;
 
-pub(crate) struct Timers<'m> {
+pub(super) struct Timers<'m> {
     table: Table<'m, Timer>,
     levels: &'m mut [Level],
     /// Each connection's first timer.
@@ -48,60 +44,84 @@ struct Level {
     buckets: [List; BUCKETS],
 }
 
-pub(crate) const fn words_for(capacity: &Capacity) -> usize {
-    words::<Timer>(capacity.timers)
-        + words::<Level>(levels(capacity))
-        + words::<Ref>(capacity.per_connection(capacity.timers))
-}
-
-const fn levels(capacity: &Capacity) -> usize {
-    if capacity.timers > 0 { LEVELS } else { 0 }
-}
-
 impl<'m> Timers<'m> {
-    pub fn new(capacity: &Capacity, words: &mut Cutter<'m>) -> Self {
-        Self {
-            table: Table::new(words.table(capacity.timers)),
-            levels: words.zeroed(levels(capacity)),
-            first: words.zeroed(capacity.per_connection(capacity.timers)),
-            elapsed: 0,
-        }
+    /// The most timers of one connection, which are searched one by one.
+    pub const MAX_PER_CONNECTION: usize = 64;
+
+    pub const fn words(timers: usize, slots: usize) -> usize {
+        words::<Timer>(timers) + words::<Level>(levels(timers)) + words::<Ref>(slots)
     }
 
-    pub fn usage(&self) -> crate::pool::Usage {
+    pub fn new(timers: usize, slots: usize, arena: &mut Arena<'m>) -> Self {
+        let table = Table::new(arena.table(timers));
+        Self { table, levels: arena.zeroed(levels(timers)), first: arena.zeroed(slots), elapsed: 0 }
+    }
+
+    pub fn usage(&self) -> Usage {
         self.table.usage()
     }
 
-    pub fn set(&mut self, at: usize, token: u64, due: Instant) -> Result<(), Error> {
-        self.cancel(at, token);
+    pub fn set(&mut self, slot: SlotId, token: u64, due: Instant) -> Result<(), Error> {
+        if self.first.is_empty() {
+            return Err(Error::Unsupported("the engine has no capacity for timers"));
+        }
+        self.cancel(slot, token);
         let (count, last) =
-            self.of(at).fold((0, None), |(count, _), timer| (count + 1, Some(timer)));
-        if count == Capacity::TIMERS_PER_CONNECTION {
+            self.of(slot).fold((0, None), |(count, _), timer| (count + 1, Some(timer)));
+        if count == Self::MAX_PER_CONNECTION {
             return Err(Error::Full);
         }
         // Rounded up, so that it never fires early.
         let step = due.as_micros().saturating_add((1 << STEP_BITS) - 1) >> STEP_BITS;
-        let timer =
-            Timer { step: step.max(self.elapsed + 1), token, conn: at as u32, ..Timer::zeroed() };
+        let timer = Timer {
+            step: step.max(self.elapsed + 1),
+            token,
+            conn: slot.index() as u32,
+            ..Timer::zeroed()
+        };
         let timer = self.table.insert(timer).ok_or(Error::Full)?;
-        *self.pointer(at, last) = Ref::to(timer);
+        *self.pointer(slot, last) = Ref::to(timer);
         self.place(timer);
         Ok(())
     }
 
-    pub fn cancel(&mut self, at: usize, token: u64) {
-        let found = self.of(at).find(|&timer| self.table[timer].token == token);
+    pub fn cancel(&mut self, slot: SlotId, token: u64) {
+        let found = self.of(slot).find(|&timer| self.table[timer].token == token);
         if let Some(timer) = found {
-            self.remove(at, timer);
+            self.remove(slot, timer);
         }
     }
 
+    pub fn cancel_all(&mut self, slot: SlotId) {
+        while let Some(timer) = self.first.get(slot.index()).and_then(|first| first.get()) {
+            self.remove(slot, timer);
+        }
+    }
+
+    /// Turns the wheel to `now`, and tells whose timers fire. They move down a level at a time.
+    #[inline]
+    pub fn expire(&mut self, now: Instant, mut fired: impl FnMut(SlotId)) {
+        let now = now.as_micros() >> STEP_BITS;
+        while let Some((bucket, step)) = self.next_bucket().filter(|&(_, step)| step <= now) {
+            self.elapsed = step;
+            while let Some(timer) = self.levels[bucket / BUCKETS].buckets[bucket % BUCKETS].front()
+            {
+                self.unplace(timer);
+                match self.table[timer].step > step {
+                    true => self.place(timer),
+                    false => fired(SlotId::new(self.table[timer].conn as usize)),
+                }
+            }
+        }
+        self.elapsed = now;
+    }
+
     /// Takes the earliest of the connection's timers that have fired, and returns its token.
-    pub fn take_fired(&mut self, at: usize) -> Option<u64> {
-        let fired = self.of(at).filter(|&timer| self.table[timer].bucket == FIRED);
+    pub fn take_fired(&mut self, slot: SlotId) -> Option<u64> {
+        let fired = self.of(slot).filter(|&timer| self.table[timer].bucket == FIRED);
         let timer = fired.min_by_key(|&timer| self.table[timer].step)?;
         let token = self.table[timer].token;
-        self.remove(at, timer);
+        self.remove(slot, timer);
         Some(token)
     }
 
@@ -110,19 +130,19 @@ impl<'m> Timers<'m> {
             .map_or(Instant::NEVER, |(_, step)| Instant::from_micros(step << STEP_BITS))
     }
 
-    fn of(&self, at: usize) -> impl Iterator<Item = usize> {
-        let first = self.first.get(at).and_then(|first| first.get());
+    fn of(&self, slot: SlotId) -> impl Iterator<Item = usize> {
+        let first = self.first.get(slot.index()).and_then(|first| first.get());
         core::iter::successors(first, |&timer| self.table[timer].next.get())
     }
 
     /// The link that follows `before` in a connection's list.
-    fn pointer(&mut self, at: usize, before: Option<usize>) -> &mut Ref {
-        before.map_or(&mut self.first[at], |before| &mut self.table[before].next)
+    fn pointer(&mut self, slot: SlotId, before: Option<usize>) -> &mut Ref {
+        before.map_or(&mut self.first[slot], |before| &mut self.table[before].next)
     }
 
-    fn remove(&mut self, at: usize, timer: usize) {
-        let before = self.of(at).take_while(|&other| other != timer).last();
-        *self.pointer(at, before) = self.table[timer].next;
+    fn remove(&mut self, slot: SlotId, timer: usize) {
+        let before = self.of(slot).take_while(|&other| other != timer).last();
+        *self.pointer(slot, before) = self.table[timer].next;
         self.unplace(timer);
         self.table.remove(timer);
     }
@@ -164,45 +184,9 @@ impl<'m> Timers<'m> {
     }
 }
 
-impl Core<'_> {
-    pub fn set_timer(&mut self, at: usize, token: u64, delay: Duration) -> Result<(), Error> {
-        if !TIMERS || self.timers.first.is_empty() {
-            return Err(Error::Unsupported("the engine has no capacity for timers"));
-        }
-        Timers::set(&mut self.timers, at, token, self.now + delay)
-    }
-
-    pub fn cancel_timers(&mut self, at: usize) {
-        while TIMERS && let Some(timer) = self.timers.first.get(at).and_then(|first| first.get()) {
-            self.timers.remove(at, timer);
-        }
-    }
-
-    /// Turns the wheel to the present. Timers move down a level at a time until they fire.
-    pub fn fire_timers(&mut self) {
-        let now = self.now.as_micros() >> STEP_BITS;
-        while let Some((bucket, step)) = self.timers.next_bucket().filter(|&(_, step)| step <= now)
-        {
-            self.timers.elapsed = step;
-            while let Some(timer) =
-                self.timers.levels[bucket / BUCKETS].buckets[bucket % BUCKETS].front()
-            {
-                self.timers.unplace(timer);
-                if self.timers.table[timer].step > step {
-                    self.timers.place(timer);
-                } else {
-                    let at = self.timers.table[timer].conn as usize;
-                    self.slots[at].owes_timer.set(true);
-                    self.touch(at);
-                }
-            }
-        }
-        self.timers.elapsed = now;
-    }
+const fn levels(timers: usize) -> usize {
+    if timers > 0 { LEVELS } else { 0 }
 }
-
-impl Absent for Timers<'_> {}
-impl Checked for Timers<'_> {}
 
 impl Node for Timer {
     fn next(&mut self) -> &mut Ref {

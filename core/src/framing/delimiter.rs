@@ -2,8 +2,9 @@
 
 use memchr::memchr_iter;
 
+use super::encoder::Encoder;
+use super::format::{DecodeState, Decoded, FrameError, Framing, Shape};
 use super::short::{find_line_feed, has_line_feed};
-use super::{DecodeState, Decoded, Encoder, FrameError, Framing, Shortcut};
 
 /// Lines that end in LF or CRLF. The handler gets them without the ending.
 ///
@@ -41,9 +42,16 @@ impl Lines {
     /// Sends CRLF.
     pub const CRLF: Self = Self { send_crlf: true };
 
+    /// The first line and its size, if it has ended and is not too long.
+    #[inline(always)]
+    pub(crate) fn split(input: &[u8], max_frame: usize) -> Option<(&[u8], usize)> {
+        let (len, size) = Self::find_end(input, 0);
+        Some((&input[..len], size.filter(|_| len <= max_frame)?))
+    }
+
     /// The first line's length so far, and its size if it has ended. It does not end before `from`.
     #[inline(always)]
-    pub(super) fn find_end(input: &[u8], from: usize) -> (usize, Option<usize>) {
+    fn find_end(input: &[u8], from: usize) -> (usize, Option<usize>) {
         let feed = find_line_feed(&input[from..]).map(|at| from + at);
         let line = &input[..feed.unwrap_or(input.len())];
         (line.strip_suffix(b"\r").unwrap_or(line).len(), feed.map(|feed| feed + 1))
@@ -86,8 +94,8 @@ impl Framing for Lines {
         payload_len.saturating_add(2)
     }
 
-    fn shortcut(&self) -> Shortcut {
-        Shortcut::Lines(*self)
+    fn shape(&self) -> Shape {
+        Shape::Lines { crlf: self.send_crlf }
     }
 }
 
@@ -156,5 +164,9 @@ impl Framing for Delimiter {
 
     fn wire_len(&self, payload_len: usize) -> usize {
         payload_len.saturating_add(self.len.into())
+    }
+
+    fn shape(&self) -> Shape {
+        Shape::Terminated(self.bytes[usize::from(self.len) - 1])
     }
 }

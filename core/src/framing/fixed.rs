@@ -1,6 +1,7 @@
 //! Framings that add nothing to the payload.
 
-use super::{DecodeState, Decoded, Encoder, FrameError, Framing};
+use super::encoder::Encoder;
+use super::format::{DecodeState, Decoded, FrameError, Framing};
 
 /// Frames that all have one size.
 ///

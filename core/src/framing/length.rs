@@ -1,8 +1,8 @@
 //! Frames whose header has a length of fixed width.
 
-use super::{
-    DecodeState, Decoded, Encoder, Field, FrameError, Framing, SHORT_HEADER, Shortcut, cut_field,
-};
+use super::encoder::Encoder;
+use super::format::{DecodeState, Decoded, FrameError, Framing, SHORT_HEADER, Shape, cut_field};
+use super::prefix::Prefix;
 
 /// Frames with a length field of 1 to 8 bytes.
 ///
@@ -23,7 +23,7 @@ pub struct LengthField {
     magic: u64,
     adjustment: i32,
     offset: u16,
-    field: Field,
+    field: Prefix,
     /// Where the length starts within the field, in bits.
     shift: u8,
     keep_header: bool,
@@ -47,7 +47,7 @@ impl LengthField {
     /// # Panics
     /// Unless `width` is 1 to 8.
     pub const fn big_endian(width: u8) -> Self {
-        Self::plain(Field::new(width, true))
+        Self::plain(Prefix::new(width, true))
     }
 
     /// A field of `width` bytes, least significant first.
@@ -55,7 +55,7 @@ impl LengthField {
     /// # Panics
     /// Unless `width` is 1 to 8.
     pub const fn little_endian(width: u8) -> Self {
-        Self::plain(Field::new(width, false))
+        Self::plain(Prefix::new(width, false))
     }
 
     /// HP-Socket's PACK format: a little-endian word with a 10-bit flag above a 22-bit length.
@@ -108,7 +108,7 @@ impl LengthField {
         Self { magic, magic_mask, ..self }
     }
 
-    const fn plain(field: Field) -> Self {
+    const fn plain(field: Prefix) -> Self {
         Self {
             length_mask: field.max(),
             magic_mask: 0,
@@ -208,7 +208,7 @@ impl Framing for LengthField {
         payload_len.saturating_add(if self.keep_header { 0 } else { self.field.width() })
     }
 
-    fn shortcut(&self) -> Shortcut {
-        if *self == Self::plain(self.field) { Shortcut::Prefix(self.field) } else { Shortcut::None }
+    fn shape(&self) -> Shape {
+        if *self == Self::plain(self.field) { Shape::Prefixed(self.field) } else { Shape::Other }
     }
 }

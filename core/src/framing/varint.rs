@@ -1,6 +1,7 @@
 //! Frames whose length is a base-128 varint.
 
-use super::{DecodeState, Decoded, Encoder, FrameError, Framing, SHORT_HEADER, cut_field};
+use super::encoder::Encoder;
+use super::format::{DecodeState, Decoded, FrameError, Framing, SHORT_HEADER, cut_field};
 
 /// Frames with a varint length, as in protobuf's delimited streams, Minecraft and MQTT.
 ///

@@ -12,10 +12,10 @@ use embassy_futures::select::{select, select3};
 use embassy_futures::yield_now;
 use embedded_io_async::{Read, Write};
 
+use super::contract::{Backlog, Done, Op, Port};
 use super::embedded::io_error;
 use super::pending::Pending;
-use super::{Backlog, Done, Op, Port};
-use crate::engine::Mail;
+use crate::cluster::Command;
 use crate::pool::Block;
 use crate::{ConnId, Engine, Error, Handler, Instant, IoError, Opened, Ring};
 
@@ -53,7 +53,7 @@ use crate::{ConnId, Engine, Error, Handler, Instant, IoError, Opened, Ring};
 /// assert_eq!(&reply, b"hi\n");
 /// ```
 pub struct AsyncDriver<'d, 'm, H: Handler<M>, C, M = ()> {
-    state: RefCell<State<'d, 'm, H, M>>,
+    state: RefCell<Shared<'d, 'm, H, M>>,
     clock: C,
 }
 
@@ -84,11 +84,11 @@ pub enum Ending {
     Reset,
 }
 
-struct State<'d, 'm, H: Handler<M>, M> {
+struct Shared<'d, 'm, H: Handler<M>, M> {
     engine: &'d mut Engine<'m, H, M>,
     slots: &'d mut [AsyncSlot<'m>],
     /// The engine may have new operations.
-    stirred: bool,
+    needs_turn: bool,
     runner: Option<Waker>,
 }
 
@@ -108,7 +108,7 @@ enum Stage {
 }
 
 /// A future's hold on a connection. Dropping it releases whatever the future held.
-struct Tenant<'a, 'd, 'm, H: Handler<M>, C: Clock, M> {
+struct Attachment<'a, 'd, 'm, H: Handler<M>, C: Clock, M> {
     driver: &'a AsyncDriver<'d, 'm, H, C, M>,
     conn: ConnId,
     /// The receive that is being performed.
@@ -118,7 +118,10 @@ struct Tenant<'a, 'd, 'm, H: Handler<M>, C: Clock, M> {
 impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
     /// A driver with a slot for each connection that `engine` can have.
     pub fn new(engine: &'d mut Engine<'m, H, M>, slots: &'d mut [AsyncSlot<'m>], clock: C) -> Self {
-        Self { state: RefCell::new(State { engine, slots, stirred: false, runner: None }), clock }
+        Self {
+            state: RefCell::new(Shared { engine, slots, needs_turn: false, runner: None }),
+            clock,
+        }
     }
 
     /// Hands out the engine's operations and keeps its deadlines, for ever. Connections only
@@ -130,15 +133,15 @@ impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
         loop {
             let now = self.clock.now();
             let deadline = self.state.borrow_mut().turn(now);
-            let stirred = poll_fn(|context| {
+            let needs_turn = poll_fn(|context| {
                 let state = &mut *self.state.borrow_mut();
                 state.runner = Some(context.waker().clone());
-                if state.stirred { Poll::Ready(()) } else { Poll::Pending }
+                if state.needs_turn { Poll::Ready(()) } else { Poll::Pending }
             });
             match deadline {
                 Some(deadline) if deadline <= now => {}
-                Some(deadline) => _ = select(stirred, self.clock.sleep_until(deadline)).await,
-                None => stirred.await,
+                Some(deadline) => _ = select(needs_turn, self.clock.sleep_until(deadline)).await,
+                None => needs_turn.await,
             }
             // Streams that are always ready must not keep the executor to themselves.
             yield_now().await;
@@ -186,7 +189,7 @@ impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
     /// # Panics
     /// If it is called from a hook, or from inside itself.
     pub fn with_engine<R>(&self, work: impl FnOnce(&mut Engine<'m, H, M>) -> R) -> R {
-        self.stir(|state| work(state.engine))
+        self.update(|state| work(state.engine))
     }
 
     async fn serve_halves<W: Write>(
@@ -200,14 +203,14 @@ impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
         assert!(!chunk.is_empty(), "the chunk cannot be empty");
         let conn = self.with_engine(|engine| engine.open(opened))?;
         self.state.borrow_mut().slots[conn.slot()].stage = Stage::Serving;
-        let mut tenant = Tenant { driver: self, conn, recv: None };
+        let mut attachment = Attachment { driver: self, conn, recv: None };
         select3(
             self.wait(conn, |slot| (slot.stage != Stage::Serving).then_some(())),
-            self.read_all(conn, reader, &mut tenant.recv),
+            self.read_all(conn, reader, &mut attachment.recv),
             self.write_all(conn, writer, chunk, shutdown),
         )
         .await;
-        tenant.let_go();
+        attachment.detach();
         let ending = self.wait(conn, |slot| match slot.stage {
             Stage::Closing(ending) => Some(ending),
             _ => None,
@@ -223,7 +226,7 @@ impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
     ) {
         loop {
             let (_, block) = recv.insert(self.wait(conn, |slot| slot.pending.recv.take()).await);
-            // A read holds its memory while it waits, so it must be the connection's own ring.
+            // A read holds its memory while it waits, so it must be the connection's own buffer.
             let result = match block {
                 Some(block) => reader.read(block).await.map_err(io_error),
                 None => Err(IoError::NoBuffer),
@@ -247,13 +250,13 @@ impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
         };
         while self.wait(conn, is_send).await {
             let result = self.write_some(conn, &mut writer, chunk).await;
-            self.stir(|state| {
+            self.update(|state| {
                 state.slots[conn.slot()].pending.send = false;
                 state.engine.complete(Done::Send { conn, result });
             });
         }
         let half_closed = shutdown(&mut writer).await;
-        self.stir(|state| {
+        self.update(|state| {
             state.slots[conn.slot()].pending.shutdown = false;
             let result = half_closed.unwrap_or(Ok(()));
             state.engine.complete(Done::ShutdownWrite { conn, result });
@@ -299,10 +302,10 @@ impl<'d, 'm, H: Handler<M>, C: Clock, M> AsyncDriver<'d, 'm, H, C, M> {
     }
 
     /// Lets `work` change the engine, at the present time, and asks for a turn.
-    fn stir<R>(&self, work: impl FnOnce(&mut State<'d, 'm, H, M>) -> R) -> R {
+    fn update<R>(&self, work: impl FnOnce(&mut Shared<'d, 'm, H, M>) -> R) -> R {
         let state = &mut *self.state.borrow_mut();
         state.engine.advance(self.clock.now());
-        state.stirred = true;
+        state.needs_turn = true;
         wake(&mut state.runner);
         work(state)
     }
@@ -321,10 +324,10 @@ impl Default for AsyncSlot<'_> {
     }
 }
 
-impl<H: Handler<M>, M> State<'_, '_, H, M> {
+impl<H: Handler<M>, M> Shared<'_, '_, H, M> {
     /// Hands out every operation, and returns the next deadline.
     fn turn(&mut self, now: Instant) -> Option<Instant> {
-        self.stirred = false;
+        self.needs_turn = false;
         self.engine.advance(now);
         while let Some(op) = self.engine.poll_op() {
             let slot = &mut self.slots[op.conn().slot()];
@@ -360,10 +363,10 @@ impl<H: Handler<M>, M> State<'_, '_, H, M> {
     }
 }
 
-impl<H: Handler<M>, C: Clock, M> Tenant<'_, '_, '_, H, C, M> {
+impl<H: Handler<M>, C: Clock, M> Attachment<'_, '_, '_, H, C, M> {
     /// Completes the operations, now that no read or write refers to them.
-    fn let_go(&mut self) {
-        self.driver.stir(|state| {
+    fn detach(&mut self) {
+        self.driver.update(|state| {
             let slot = &mut state.slots[self.conn.slot()];
             if let Some(recv) = self.recv.take() {
                 slot.pending.recv = Some(recv);
@@ -376,13 +379,13 @@ impl<H: Handler<M>, C: Clock, M> Tenant<'_, '_, '_, H, C, M> {
     }
 }
 
-impl<H: Handler<M>, C: Clock, M> Drop for Tenant<'_, '_, '_, H, C, M> {
+impl<H: Handler<M>, C: Clock, M> Drop for Attachment<'_, '_, '_, H, C, M> {
     fn drop(&mut self) {
         let conn = self.conn;
         // An abort needs no memory, and does nothing to a connection that has ended.
-        let _ = self.driver.with_engine(|engine| engine.deliver(Mail::Abort(conn)));
-        self.let_go();
-        self.driver.stir(|state| {
+        let _ = self.driver.with_engine(|engine| engine.deliver(Command::Abort(conn)));
+        self.detach();
+        self.driver.update(|state| {
             if let Stage::Closing(_) = core::mem::take(&mut state.slots[conn.slot()]).stage {
                 state.engine.complete(Done::Close(conn));
             }

@@ -6,7 +6,7 @@ use embedded_io::{
     BufRead, Error, ErrorKind, ErrorType, Read, ReadReady, SliceWriteError, Write, WriteReady,
 };
 
-use super::Stream;
+use super::stream::Stream;
 use crate::{IoError, Ring};
 
 /// An `embedded-io` stream that reports readiness, as a [`Stream`].

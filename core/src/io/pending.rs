@@ -1,6 +1,6 @@
 //! The operations that a driver has accepted for one connection and not yet completed.
 
-use super::{Done, Op, Port};
+use super::contract::{Done, Op, Port};
 use crate::pool::Block;
 use crate::{ConnId, IoError};
 

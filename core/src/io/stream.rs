@@ -2,8 +2,8 @@
 
 use core::task::Poll;
 
+use super::contract::{Backlog, Done, Op, Port};
 use super::pending::Pending;
-use super::{Backlog, Done, Op, Port};
 use crate::{ConnId, Engine, Handler, Instant, IoError, Opened};
 
 /// A byte stream whose calls return at once, with [`Poll::Pending`] if they would have to wait.

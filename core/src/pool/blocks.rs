@@ -3,10 +3,8 @@
 use core::fmt;
 use core::ops::{Deref, DerefMut, Range};
 
-use super::{Node, Ref, Table, Usage};
-use crate::Ring;
-use crate::features::{IfForwarding, IfThreads, Part};
-use crate::framing::Framing;
+use super::free_list::{Node, Table, Usage};
+use super::list::Ref;
 
 /// Blocks of one size. Each is cut from the memory when it is first needed, and the block that
 /// came back last goes out first, so memory that is not needed is never touched.
@@ -26,20 +24,15 @@ use crate::framing::Framing;
 pub struct BlockPool<'m> {
     uncut: &'m mut [u8],
     size: usize,
-    pub(crate) records: Table<'m, BlockRecord<'m>>,
+    records: Table<'m, BlockRecord<'m>>,
 }
 
 /// Where a [`BlockPool`] keeps a block that is not out. The pool has an example.
-#[derive(bytemuck::Zeroable)]
+#[derive(Default, bytemuck::Zeroable)]
 pub struct BlockRecord<'m> {
-    pub(crate) ring: Ring<'m>,
-    pub(crate) next: Ref,
-    /// The receive that filled it, while it waits for earlier ones.
-    pub(crate) seq: u16,
-    /// The segments of output that are in it.
-    pub(crate) pins: IfForwarding<u16>,
-    /// The framing that the job in it changed to, until that point of its replies is reached.
-    pub(crate) next_framing: IfThreads<Option<&'static dyn Framing>>,
+    /// `None` is all zeros, so a table of records need not be written to before it is used.
+    bytes: Option<&'m mut [u8]>,
+    next: Ref,
 }
 
 /// Sole access to some bytes of a pool. It must go back to where it came from.
@@ -47,9 +40,9 @@ pub struct BlockRecord<'m> {
 #[derive(Debug)]
 #[must_use = "a block that is dropped is lost to its pool"]
 pub struct Block<'m> {
-    pub(crate) bytes: &'m mut [u8],
-    pub(crate) window: Range<u32>,
-    pub(crate) record: u32,
+    bytes: &'m mut [u8],
+    window: Range<u32>,
+    tag: u32,
 }
 
 impl<'m> BlockPool<'m> {
@@ -64,8 +57,7 @@ impl<'m> BlockPool<'m> {
     /// Takes a block, whose content is whatever was left in it.
     pub fn get(&mut self) -> Option<Block<'m>> {
         let index = self.hold()?;
-        let bytes = self.records[index].ring.lend();
-        Some(Block { window: 0..bytes.len() as u32, bytes, record: index as u32 })
+        Some(self.lend(index, 0..self.size, index as u32))
     }
 
     /// Puts back a block that came from this pool.
@@ -73,10 +65,10 @@ impl<'m> BlockPool<'m> {
     /// # Panics
     /// If it has another size, or this pool does not miss it.
     pub fn put(&mut self, block: Block<'m>) {
-        let index = block.record as usize;
-        let missed = index < self.usage().peak && self.records[index].ring.capacity() == 0;
+        let index = block.tag as usize;
+        let missed = index < self.usage().peak && self.records[index].bytes.is_none();
         assert!(missed && block.bytes.len() == self.size, "the block belongs to another pool");
-        self.records[index].ring.restore(block.bytes, 0..0);
+        self.restore(index, block);
         self.release(index);
     }
 
@@ -92,48 +84,59 @@ impl<'m> BlockPool<'m> {
         self.size
     }
 
-    /// Takes a block but leaves it in its record, as an empty ring.
+    /// Takes a block but leaves it in its record.
     #[inline]
     pub(crate) fn hold(&mut self) -> Option<usize> {
         let cut = self.usage().peak;
         let index = self.records.take()?;
         if index == cut {
-            let (bytes, uncut) = core::mem::take(&mut self.uncut).split_at_mut(self.size);
-            self.uncut = uncut;
-            self.records[index].ring = Ring::new(bytes);
+            self.records[index].bytes = self.uncut.split_off_mut(..self.size);
         }
         Some(index)
     }
 
     #[inline]
     pub(crate) fn release(&mut self, index: usize) {
-        self.records[index].ring.consume(usize::MAX);
         self.records.remove(index);
+    }
+
+    /// A held block's bytes, which are empty while it is lent.
+    #[inline]
+    pub(crate) fn bytes(&self, index: usize) -> &[u8] {
+        self.records[index].bytes.as_deref().unwrap_or_default()
+    }
+
+    /// Hands a held block out, with `window` as the part that may be used.
+    #[inline]
+    pub(crate) fn lend(&mut self, index: usize, window: Range<usize>, tag: u32) -> Block<'m> {
+        let bytes = self.records[index].bytes.take().unwrap_or_default();
+        Block { bytes, window: window.start as u32..window.end as u32, tag }
+    }
+
+    #[inline]
+    pub(crate) fn restore(&mut self, index: usize, block: Block<'m>) {
+        self.records[index].bytes = Some(block.bytes);
     }
 }
 
 impl BlockRecord<'_> {
     /// A record with no block.
     pub const fn new() -> Self {
-        Self {
-            ring: Ring::new(&mut []),
-            next: Ref::NONE,
-            seq: 0,
-            pins: Part::new(0),
-            next_framing: Part::new(None),
-        }
+        Self { bytes: None, next: Ref::NONE }
     }
 }
 
-impl Default for BlockRecord<'_> {
-    fn default() -> Self {
-        Self::new()
+impl Block<'_> {
+    /// What its lender knows it by.
+    #[inline]
+    pub(crate) fn tag(&self) -> u32 {
+        self.tag
     }
 }
 
 impl fmt::Debug for BlockRecord<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BlockRecord").field("size", &self.ring.capacity()).finish_non_exhaustive()
+        f.debug_struct("BlockRecord").finish_non_exhaustive()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use core::ops::{Index, IndexMut};
 
-use super::Ref;
+use super::list::Ref;
 
 /// How much of a pool is in use.
 ///
@@ -107,11 +107,6 @@ impl<'m, T: Node> Table<'m, T> {
     #[inline]
     pub fn usage(&self) -> Usage {
         self.free.usage(self.items.len())
-    }
-
-    #[inline]
-    pub fn available(&self) -> usize {
-        self.items.len() - self.usage().used
     }
 }
 

@@ -37,11 +37,6 @@ impl Ref {
     pub const fn is_none(self) -> bool {
         self.0 == 0
     }
-
-    #[inline]
-    pub fn take(&mut self) -> Option<usize> {
-        core::mem::take(self).get()
-    }
 }
 
 /// An item's place in a [`List`].
@@ -49,11 +44,23 @@ impl Ref {
 #[repr(C)]
 pub(crate) struct Link {
     prev: Ref,
-    pub next: Ref,
+    next: Ref,
 }
 
 impl Link {
     pub const NONE: Self = Self { prev: Ref::NONE, next: Ref::NONE };
+
+    /// The item after this one.
+    #[inline]
+    pub fn next(&self) -> Option<usize> {
+        self.next.get()
+    }
+
+    /// The link that a free list may use while the item is in no [`List`].
+    #[inline]
+    pub fn next_mut(&mut self) -> &mut Ref {
+        &mut self.next
+    }
 }
 
 /// A first-in, first-out list from which any item can be removed in constant time.

@@ -9,7 +9,7 @@ mod shared;
 
 pub use blocks::{Block, BlockPool, BlockRecord};
 pub use free_list::Usage;
-pub(crate) use free_list::{FreeList, Node, Table};
+pub(crate) use free_list::{Node, Table};
 pub(crate) use list::{Link, List, Ref};
 pub use objects::{Entry, Id, Pool, Stale};
 pub use reset::Reset;

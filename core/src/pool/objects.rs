@@ -3,7 +3,9 @@
 use core::fmt;
 use core::ops::{DerefMut, Index, IndexMut};
 
-use super::{FreeList, Ref, Reset, Usage};
+use super::free_list::{FreeList, Usage};
+use super::list::Ref;
+use super::reset::Reset;
 
 /// Objects that are built once and reused, in any storage that is a slice of [`Entry`].
 ///
@@ -25,6 +27,8 @@ pub struct Pool<S> {
     /// the free list, whose links make each get wait for the stores of the put before it.
     newest: Id,
     free: FreeList,
+    /// Objects that have used up their generations.
+    retired: u32,
 }
 
 /// The place of one object in a [`Pool`].
@@ -66,7 +70,7 @@ pub struct Stale;
 impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     /// A pool of all the objects in `entries`, which no other pool has left in use.
     pub const fn new(entries: S) -> Self {
-        Self { entries, newest: Id::NONE, free: FreeList::new() }
+        Self { entries, newest: Id::NONE, free: FreeList::new(), retired: 0 }
     }
 
     /// Takes the object that was put back last, or else one that was never used.
@@ -85,7 +89,7 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     }
 
     /// Resets an object and puts it back, which makes its id stale. If the reset panics, the
-    /// object stays in use.
+    /// object stays in use. After 2³² uses an object is retired, so that no id comes twice.
     #[inline]
     pub fn put(&mut self, id: Id) -> Result<(), Stale>
     where
@@ -97,7 +101,12 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
             .filter(|entry| entry.tag == id && older != id)
             .ok_or(Stale)?;
         entry.object.reset();
-        entry.tag = id.next_generation();
+        let Some(next) = id.next_generation() else {
+            entry.tag = Id::NONE;
+            self.retired += 1;
+            return Ok(());
+        };
+        entry.tag = next;
         self.newest = entry.tag;
         if let Some(entry) = entries.get_mut(older.index()) {
             entry.tag = older.with_index(self.free.put(older.index()).index_or_max());
@@ -145,8 +154,9 @@ impl<T, S: DerefMut<Target = [Entry<T>]>> Pool<S> {
     /// How much of the pool is in use.
     #[inline]
     pub fn usage(&self) -> Usage {
-        let usage = self.free.usage(self.entries.len());
-        Usage { used: usage.used - usize::from(self.newest != Id::NONE), ..usage }
+        let retired = self.retired as usize;
+        let usage = self.free.usage(self.entries.len() - retired);
+        Usage { used: usage.used - retired - usize::from(self.newest != Id::NONE), ..usage }
     }
 
     /// The id of the object at `index`, if it is in use.
@@ -230,8 +240,8 @@ impl Id {
     }
 
     #[inline]
-    const fn next_generation(self) -> Self {
-        Self(self.0.wrapping_add(1 << 32))
+    fn next_generation(self) -> Option<Self> {
+        self.0.checked_add(1 << 32).map(Self)
     }
 }
 
@@ -248,3 +258,22 @@ impl fmt::Display for Stale {
 }
 
 impl core::error::Error for Stale {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_object_whose_generation_would_wrap_is_retired() {
+        let mut entries = [const { Entry::new(None::<u8>) }; 2];
+        entries[0].tag = Id::new(u32::MAX as usize, u32::MAX);
+        let mut pool = Pool::new(&mut entries[..]);
+        let (last, _) = pool.get().unwrap();
+        pool.put(last).unwrap();
+
+        assert_eq!(pool.get().unwrap().0.index(), 1);
+        assert!(pool.get().is_none());
+        assert_eq!([pool.lookup(last), pool.lookup(Id::new(0, 0))], [None; 2]);
+        assert_eq!(pool.usage(), Usage { used: 1, peak: 2, capacity: 1 });
+    }
+}

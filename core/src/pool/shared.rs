@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 use static_cell::StaticCell;
 
-use super::Reset;
+use super::reset::Reset;
 
 /// `N` objects that any thread or interrupt handler can take without waiting.
 ///

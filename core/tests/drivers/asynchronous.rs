@@ -205,10 +205,10 @@ fn reading_goes_on_while_a_write_is_blocked() {
 fn a_write_that_never_finishes_ends_in_a_reset() {
     let mut rig = Rig::new(SMALL);
     let outcome = rig.serve(Wire::new(b"a\n", 0), false);
-    for second in 0..40 {
+    for second in 0..130 {
         rig.world.now.set(Instant::from_millis(1000 * second));
         rig.settle();
-        assert!(second > 30 || outcome.get().is_none());
+        assert!(second > 120 || outcome.get().is_none());
     }
     assert_eq!(outcome.get(), Some(Ok(Ending::Reset)));
     rig.assert_closed(&[CloseReason::StalledWrite]);

@@ -89,7 +89,7 @@ fn engine(capacity: Capacity) -> (&'static Echo, Engine<'static, Echo>) {
         slots: table(capacity.connections, || Entry::new(Slot::new())),
         sessions: table(capacity.connections, || None),
         records: table(capacity.records(), BlockRecord::new),
-        letters: &mut [],
+        messages: &mut [],
         words: table(capacity.words(), || 0),
     };
     let echo = &*leak(Echo::default());
@@ -109,6 +109,6 @@ fn lines() -> Vec<u8> {
 
 fn assert_all_is_free(engine: &Engine<'static, Echo>) {
     let stats = engine.stats();
-    let pools = [stats.connections, stats.receive_blocks, stats.output_blocks, stats.segments];
-    assert!(pools.iter().chain(&stats.rings).all(|pool| pool.used == 0), "{stats:?}");
+    let pools = [stats.connections, stats.receive_blocks, stats.pages, stats.frame_buffers];
+    assert!(pools.iter().chain([&stats.own_buffers]).all(|pool| pool.used == 0), "{stats:?}");
 }

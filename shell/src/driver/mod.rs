@@ -5,6 +5,7 @@ mod alarm;
 #[cfg(windows)]
 mod iocp;
 mod poll;
+mod port;
 // Only Linux and Apple's systems are asked for a socket's unacknowledged bytes.
 #[cfg_attr(not(any(target_os = "linux", target_vendor = "apple")), allow(unused_mut))]
 pub(crate) mod socket;
@@ -20,10 +21,12 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 use std::{fmt, io};
 
-use millpond_core::io::{Done, Port};
+use millpond_core::io::Done;
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, io::Backlog};
 use socket2::{SockAddr, Socket};
+
+pub(crate) use self::port::DriverPort;
 
 /// The kernel interface that a server runs on.
 ///
@@ -49,7 +52,7 @@ pub enum Backend {
 }
 
 /// Performs operations on sockets, and holds no connection logic. Each operation's result goes to
-/// a [`Port`], at once or from [`reap`](Self::reap), as [`millpond_core::io`] describes.
+/// a [`DriverPort`], at once or from [`reap`](Self::reap), as [`millpond_core::io`] describes.
 pub(crate) trait Driver<'m> {
     /// How many receives it can keep outstanding on one connection.
     const RECEIVE_DEPTH: u8 = 1;
@@ -77,22 +80,28 @@ pub(crate) trait Driver<'m> {
     /// A connect that has ended.
     fn poll_connect(&mut self) -> Option<(ConnId, io::Result<()>)>;
 
-    fn recv(&mut self, conn: ConnId, seq: u16, into: Option<Block<'m>>, port: &mut impl Port<'m>);
+    fn recv(
+        &mut self,
+        conn: ConnId,
+        seq: u16,
+        into: Option<Block<'m>>,
+        port: &mut impl DriverPort<'m>,
+    );
 
-    fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>);
+    fn send(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>);
 
-    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>);
+    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>);
 
     fn probe(&mut self, conn: ConnId) -> Backlog;
 
     /// Hurries the connection's outstanding operations. It may have no socket yet.
-    fn cancel(&mut self, conn: ConnId, port: &mut impl Port<'m>);
+    fn cancel(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>);
 
     /// Closes the connection's socket, if it has one. Nothing is outstanding.
     fn close(&mut self, conn: ConnId, reset: bool);
 
     /// The engine's close, which a driver with operations of its own completes once they end.
-    fn release(&mut self, conn: ConnId, reset: bool, port: &mut impl Port<'m>) {
+    fn release(&mut self, conn: ConnId, reset: bool, port: &mut impl DriverPort<'m>) {
         self.close(conn, reset);
         port.complete(Done::Close(conn));
     }
@@ -105,11 +114,12 @@ pub(crate) trait Driver<'m> {
 
     /// Hands what was started to the kernel, and sleeps until there is something to reap, a
     /// [`Waker`] is called, a signal arrives or `timeout` passes. It completes nothing.
-    fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()>;
+    fn wait(&mut self, timeout: Option<Duration>, port: &mut impl DriverPort<'m>)
+    -> io::Result<()>;
 
     /// Completes all that had finished before the last wait, and at most a bounded amount more for
     /// each connection.
-    fn reap(&mut self, port: &mut impl Port<'m>);
+    fn reap(&mut self, port: &mut impl DriverPort<'m>);
 }
 
 /// Where a socket came from. An outbound one has no listener.

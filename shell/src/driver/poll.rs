@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond_core::io::{Backlog, Done, Port};
+use millpond_core::io::{Backlog, Done};
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, IoError};
 use mio::net::{TcpListener, TcpStream};
@@ -21,7 +21,7 @@ use super::socket::{self, attempt, classify};
 use super::unsent::{Allowance, Allowances};
 #[cfg(windows)]
 use super::winsock::{Gauge, confirm_read};
-use super::{BySlot, Driver, Key, Source, Waker};
+use super::{BySlot, Driver, DriverPort, Key, Source, Waker};
 
 const WAKER: Token = Token(usize::MAX);
 const FIRST_LISTENER: usize = ConnId::MAX_SLOTS;
@@ -182,7 +182,13 @@ impl<'m> Driver<'m> for Poll<'m> {
     }
 
     #[inline]
-    fn recv(&mut self, conn: ConnId, seq: u16, into: Option<Block<'m>>, port: &mut impl Port<'m>) {
+    fn recv(
+        &mut self,
+        conn: ConnId,
+        seq: u16,
+        into: Option<Block<'m>>,
+        port: &mut impl DriverPort<'m>,
+    ) {
         let stream = self.streams.at(conn.slot());
         if let Some(error) = stream.broken {
             return port.complete(Done::Recv { conn, seq, block: into, result: Err(error) });
@@ -193,13 +199,13 @@ impl<'m> Driver<'m> for Poll<'m> {
     }
 
     #[inline]
-    fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn send(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let stream = self.streams.at(conn.slot());
         stream.sending = true;
         stream.write(&mut self.allowances, port);
     }
 
-    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let result = self.streams.at(conn.slot()).with_socket(socket::shutdown_write);
         port.complete(Done::ShutdownWrite { conn, result: result.unwrap_or(Err(IoError::Reset)) });
     }
@@ -213,7 +219,7 @@ impl<'m> Driver<'m> for Poll<'m> {
         stream.with_socket(backlog).unwrap_or_default()
     }
 
-    fn cancel(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn cancel(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let (stream, result) = (self.streams.at(conn.slot()), Err(IoError::Cancelled));
         if let Some(seq) = stream.recv.take() {
             let block = stream.lent.take().map(|key| self.lent.remove(key.get()));
@@ -241,7 +247,7 @@ impl<'m> Driver<'m> for Poll<'m> {
         self.reactor.alarm.set(delay)
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {
+    fn wait(&mut self, timeout: Option<Duration>, _: &mut impl DriverPort<'m>) -> io::Result<()> {
         let idle = self.unread.is_empty() && self.connects.is_empty();
         let timeout = if idle { timeout } else { Some(Duration::ZERO) };
 
@@ -254,7 +260,7 @@ impl<'m> Driver<'m> for Poll<'m> {
         }
     }
 
-    fn reap(&mut self, port: &mut impl Port<'m>) {
+    fn reap(&mut self, port: &mut impl DriverPort<'m>) {
         for event in &self.events {
             let Token(token) = event.token();
             if let Some(listener) = token.checked_sub(FIRST_LISTENER) {
@@ -325,7 +331,11 @@ impl Stream {
 
     /// Says how many bytes it read, if any.
     #[inline]
-    fn read<'m>(&mut self, lent: &mut Slab<Block<'m>>, port: &mut impl Port<'m>) -> Option<usize> {
+    fn read<'m>(
+        &mut self,
+        lent: &mut Slab<Block<'m>>,
+        port: &mut impl DriverPort<'m>,
+    ) -> Option<usize> {
         let &mut (conn, ref mut socket) = self.socket.as_mut().filter(|_| self.readable)?;
         let seq = self.recv.take()?;
         let into = self.lent.take().map(|key| lent.remove(key.get()));
@@ -334,15 +344,16 @@ impl Stream {
             port.complete(Done::Recv { conn, seq, block: None, result: Err(IoError::NoBuffer) });
             return None;
         };
+        let room = block.len().min(port.receive_limit(conn));
         let read = || {
-            let count = socket.read(&mut block)?;
+            let count = socket.read(&mut block[..room])?;
             #[cfg(windows)]
             confirm_read(&SockRef::from(&*socket), count)?;
             Ok(count)
         };
         match attempt(read) {
             Some(result) => {
-                let short = result.is_ok_and(|count| 0 < count && count < block.len());
+                let short = result.is_ok_and(|count| 0 < count && count < room);
                 self.readable = !(SHORT_READ_DRAINS && short) || self.uneven;
                 port.complete(Done::Recv { conn, seq, block: Some(block), result });
                 result.ok()
@@ -361,7 +372,7 @@ impl Stream {
     }
 
     #[inline]
-    fn write<'m>(&mut self, allowances: &mut Allowances, port: &mut impl Port<'m>) {
+    fn write<'m>(&mut self, allowances: &mut Allowances, port: &mut impl DriverPort<'m>) {
         let Some((conn, socket)) = &self.socket else { return };
         let raw = SockRef::from(socket);
         let result = match self.broken {

@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use millpond_core::io::Port;
+
 use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -24,6 +26,21 @@ impl<'m> Port<'m> for NoConnections {
 
     fn complete(&mut self, done: Done<'m>) {
         unreachable!("no operation was started: {done:?}");
+    }
+}
+
+// SAFETY: it has no output.
+unsafe impl<'m> DriverPort<'m> for NoConnections {
+    fn receive_limit(&self, _: ConnId) -> usize {
+        usize::MAX
+    }
+
+    fn complete_part(&mut self, _: ConnId, _: Block<'m>, _: usize) -> bool {
+        unreachable!("no receive is a multishot one");
+    }
+
+    fn charge(&mut self, _: usize, _: usize) {
+        unreachable!("a kernel's driver holds no bytes");
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use millpond_core::Instant;
-use millpond_core::engine::Cluster;
+use millpond_core::cluster::Directory as _;
 use socket2::Socket;
 use tracing::Level;
 
@@ -71,7 +71,7 @@ impl<'s, M> Acceptor<'s, M> {
     }
 
     pub fn stop<'m>(&mut self, driver: &mut impl Driver<'m>) {
-        let open = self.shared.directory.count();
+        let open = self.shared.directory.connection_count();
         if self.listeners > 0 && open > 0 {
             log::write(
                 Level::INFO,

@@ -12,8 +12,8 @@ use tracing::Level;
 
 use super::descriptors::Descriptors;
 use super::directory::Directory;
+use super::inbox::Inbox;
 use super::log::{self, LogThread};
-use super::mailbox::Inbox;
 use super::sizing::Plan;
 use super::{Listener, Owner, Server, Shared, host};
 use crate::driver::socket::Options;
@@ -160,12 +160,19 @@ impl<M> Builder<M> {
         self.set(|settings| settings.memory = Some(bytes))
     }
 
-    /// A connection with this many bytes of output queued is not read. 128 KiB by default.
+    /// A connection with this many bytes of its own replies queued is not read. 128 KiB by default.
     ///
     /// Sends are [`Full`](crate::Error::Full) only at this plus a [largest frame](Self::max_frame).
     /// A server that drops stale updates for slow clients should lower both.
     pub fn watermark(self, bytes: usize) -> Self {
         self.set(|settings| settings.engine.watermark = bytes)
+    }
+
+    /// How many bytes a member may fall behind its groups' broadcasts before it is reset as
+    /// [lagging](crate::CloseReason::Lagging). 8 MiB by default, and never more than three eighths
+    /// of an I/O thread's memory.
+    pub fn lag_limit(self, bytes: usize) -> Self {
+        self.set(|settings| settings.engine.lag_limit = bytes)
     }
 
     /// The most timers that can be set at once. 8 for each connection by default.
@@ -195,7 +202,7 @@ impl<M> Builder<M> {
         self.set(|settings| settings.engine.idle_timeout = Some(timeout))
     }
 
-    /// Resets a peer that makes no progress in the middle of a frame for this long. 30 s by default.
+    /// Resets a peer that makes no progress in the middle of a frame for this long. 120 s by default.
     ///
     /// Progress is a finished frame, or 4 KiB received. However long this is, a stalled peer can be
     /// [evicted](crate::CloseReason::Evicted) when others wait for its memory.
@@ -203,7 +210,7 @@ impl<M> Builder<M> {
         self.set(|settings| settings.engine.frame_timeout = timeout)
     }
 
-    /// Resets a peer that makes no progress in reading for this long. 30 s by default.
+    /// Resets a peer that makes no progress in reading for this long. 120 s by default.
     ///
     /// Progress is 4 KiB acknowledged. However long this is, a stalled peer can be
     /// [evicted](crate::CloseReason::Evicted) or closed as [lagging](crate::CloseReason::Lagging).

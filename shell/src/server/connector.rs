@@ -6,12 +6,13 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
-use millpond_core::io::{Done, Port};
+use millpond_core::io::Done;
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, IoError};
 use socket2::SockAddr;
 
 use super::connect_thread::{Answer, ConnectThread};
+use crate::driver::DriverPort;
 use crate::driver::socket::{Options, classify};
 use crate::driver::{BySlot, Driver, Source};
 
@@ -52,7 +53,7 @@ impl<'m> Connector<'m> {
         conn: ConnId,
         target: Block<'m>,
         driver: &mut impl Driver<'m>,
-        port: &mut impl Port<'m>,
+        port: &mut impl DriverPort<'m>,
     ) {
         let text = std::str::from_utf8(&target).unwrap_or_default();
         let address = match text.strip_prefix("unix:") {
@@ -71,7 +72,7 @@ impl<'m> Connector<'m> {
     }
 
     /// Gives up a connect that the connect thread has. The driver cancels its own.
-    pub fn cancel(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    pub fn cancel(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         if self.awaits_answer(conn) {
             self.connect_thread.cancel(conn);
             self.finish(conn, Err(IoError::Cancelled), port);
@@ -79,7 +80,12 @@ impl<'m> Connector<'m> {
     }
 
     /// Reports the connects that have ended. The connect thread has answers only if `notified`.
-    pub fn poll(&mut self, notified: bool, driver: &mut impl Driver<'m>, port: &mut impl Port<'m>) {
+    pub fn poll(
+        &mut self,
+        notified: bool,
+        driver: &mut impl Driver<'m>,
+        port: &mut impl DriverPort<'m>,
+    ) {
         if notified {
             self.connect_thread.take_answers(self.shard, &mut self.answers);
         }
@@ -108,7 +114,12 @@ impl<'m> Connector<'m> {
         )
     }
 
-    fn finish(&mut self, conn: ConnId, result: Result<(), IoError>, port: &mut impl Port<'m>) {
+    fn finish(
+        &mut self,
+        conn: ConnId,
+        result: Result<(), IoError>,
+        port: &mut impl DriverPort<'m>,
+    ) {
         if let Some(Connect { target, .. }) = self.connects.at(conn.slot()).take() {
             port.complete(Done::Connect { conn, target, result });
         }

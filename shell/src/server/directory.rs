@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize}
 use std::sync::{Arc, Mutex};
 
 use bytemuck::zeroed_slice_box;
-use millpond_core::engine::{Census, Cluster, Stats, Status};
+use millpond_core::cluster::{self, Cluster, GroupStats, Lag, Status};
+use millpond_core::engine::Stats;
 use millpond_core::framing::Framing;
 use millpond_core::{CloseReason, ConnId, Error};
 
 use super::addresses::AddressLimit;
 use super::builder::Settings;
-use super::censuses::Censuses;
 use super::framings::Framings;
+use super::group_table::GroupTable;
 use super::log::CloseLog;
 use super::sizing::Plan;
 use crate::driver::Waker;
@@ -22,9 +23,10 @@ use crate::workers::Gauges;
 pub(super) struct Directory {
     pub lanes: Box<[Padded<Lane>]>,
     /// Sized for every membership, so that it never grows.
-    groups: Mutex<Censuses>,
-    behind: AtomicUsize,
-    reliefs: AtomicU32,
+    groups: Mutex<GroupTable>,
+    /// Memberships whose member is at the lag limit.
+    at_limit: AtomicUsize,
+    catch_ups: AtomicU32,
     framings: Framings,
     stopping: AtomicBool,
     /// The acceptor wants to hear of the next free slot.
@@ -65,6 +67,7 @@ const RUNG: u8 = 2;
 
 const OPEN: u64 = 1;
 const FULL: u64 = 2;
+const CLOSING: u64 = 4;
 
 impl Bell {
     /// Call after making the change that the thread should see.
@@ -108,9 +111,9 @@ impl Directory {
         let memberships: usize = plan.lanes.iter().map(|lane| lane.capacity.memberships).sum();
         Self {
             lanes: lanes.collect(),
-            groups: Mutex::new(Censuses::new(memberships)),
-            behind: AtomicUsize::new(0),
-            reliefs: AtomicU32::new(0),
+            groups: Mutex::new(GroupTable::new(memberships)),
+            at_limit: AtomicUsize::new(0),
+            catch_ups: AtomicU32::new(0),
             framings: Framings::new(framings, plan.lanes[0].capacity.max_wire),
             stopping: AtomicBool::new(false),
             accept_paused: AtomicBool::new(false),
@@ -178,18 +181,23 @@ impl Directory {
 }
 
 impl Cluster for Directory {
+    fn engines(&self) -> usize {
+        self.lanes.len()
+    }
+
     fn publish(&self, conn: ConnId, status: Status) {
         let lane = &self.lanes[usize::from(conn.engine())];
         let bits = match status {
             Status::Open => OPEN,
             Status::Full => FULL,
+            Status::Closing => CLOSING,
             Status::Closed => 0,
         };
         let before =
             lane.statuses[conn.slot()].swap(u64::from(conn.generation()) << 32 | bits, SeqCst);
         // Only the lane's own thread writes these.
         let open =
-            lane.open.load(Relaxed) + usize::from(bits != 0) - usize::from(before as u32 != 0);
+            lane.open.load(Relaxed) + usize::from(is_open(bits)) - usize::from(is_open(before));
         lane.open.store(open, Relaxed);
         lane.slots_seen.store(lane.slots_seen.load(Relaxed).max(conn.slot() + 1), Relaxed);
         if before & FULL != 0 {
@@ -205,23 +213,9 @@ impl Cluster for Directory {
         match entry.map(|entry| entry.load(SeqCst) ^ u64::from(conn.generation()) << 32) {
             Some(OPEN) => Status::Open,
             Some(FULL) => Status::Full,
+            Some(CLOSING) => Status::Closing,
             _ => Status::Closed,
         }
-    }
-
-    fn count(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.open.load(Relaxed)).sum()
-    }
-
-    fn next_connection(&self, after: Option<ConnId>) -> Option<ConnId> {
-        let (first, mut start) =
-            after.map_or((0, 0), |conn| (usize::from(conn.engine()), conn.slot() + 1));
-        self.lanes.iter().enumerate().skip(first).find_map(|(number, lane)| {
-            (std::mem::take(&mut start)..lane.slots_seen.load(Relaxed)).find_map(|slot| {
-                let entry = lane.statuses[slot].load(SeqCst);
-                (entry as u32 != 0).then(|| ConnId::new(number as u8, slot, (entry >> 32) as u32))
-            })
-        })
     }
 
     fn claim_slot(&self, engine: u8) -> bool {
@@ -235,19 +229,19 @@ impl Cluster for Directory {
         if let Some(addresses) = &self.addresses {
             addresses.release_conn(conn);
         }
-        self.unclaim(conn.engine().into(), outbound);
+        // The engine retires a slot whose generations are used up, so it stays claimed.
+        if conn.generation() < u32::MAX {
+            self.unclaim(conn.engine().into(), outbound);
+        }
     }
 
-    fn check(&self, to: ConnId, payload: &[u8]) -> Result<(), Error> {
-        let number = self.framing_of(to).ok_or(Error::Closed)?.load(SeqCst);
-        // If the slot has been reused meanwhile, that was another connection's framing.
-        self.framings
-            .check(number, payload)
-            .or_else(|error| self.status(to).is_open().and(Err(error)))
-    }
-
-    fn check_broadcast(&self, payload: &[u8]) -> Result<(), Error> {
-        self.framings.check_any(payload)
+    fn check_payload(&self, to: Option<ConnId>, payload: &[u8]) -> Result<(), Error> {
+        match to {
+            Some(to) => {
+                self.framings.check(self.framing_of(to).ok_or(Error::Closed)?.load(SeqCst), payload)
+            }
+            None => self.framings.check_any(payload),
+        }
     }
 
     fn note_first_framing(&self, conn: ConnId, framing: &dyn Framing) {
@@ -258,36 +252,53 @@ impl Cluster for Directory {
         self.set_framing(conn, self.framings.adopt(framing));
     }
 
-    fn adjust(&self, group: u64, members: i32, behind: i32) {
-        let relieved = lock(&self.groups).update(group, |census| {
-            census.members = census.members.wrapping_add_signed(members as isize);
-            census.behind = census.behind.wrapping_add_signed(behind as isize);
-            self.behind.fetch_add(behind as usize, SeqCst);
-            census.behind == 0 && std::mem::take(&mut census.holds_up)
+    fn update_group(&self, group: u64, from: Option<Lag>, to: Option<Lag>) {
+        let at_limit = |lag| usize::from(lag >= Some(Lag::AtLimit));
+        let caught_up = lock(&self.groups).update(group, |stats| {
+            self.at_limit.fetch_add(at_limit(to).wrapping_sub(at_limit(from)), SeqCst);
+            stats.update(from, to)
         });
-        if relieved {
-            self.reliefs.fetch_add(1, SeqCst);
+        if caught_up {
+            self.catch_ups.fetch_add(1, SeqCst);
             self.ring_all();
         }
     }
 
-    fn census(&self, group: u64) -> Census {
-        lock(&self.groups).update(group, |census| *census)
+    fn group_stats(&self, group: u64) -> GroupStats {
+        lock(&self.groups).update(group, |stats| *stats)
     }
 
-    fn any_behind(&self) -> bool {
-        self.behind.load(SeqCst) > 0
+    fn any_at_limit(&self) -> bool {
+        self.at_limit.load(SeqCst) > 0
     }
 
-    fn holds_up(&self, group: u64) -> bool {
-        self.any_behind()
-            && lock(&self.groups).update(group, |census| {
-                census.holds_up = census.behind > 0;
-                census.holds_up
+    fn catch_ups(&self) -> u32 {
+        self.catch_ups.load(SeqCst)
+    }
+}
+
+impl cluster::Directory for Directory {
+    fn connection_count(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.open.load(Relaxed)).sum()
+    }
+
+    fn next_connection(&self, after: Option<ConnId>) -> Option<ConnId> {
+        let (first, mut start) =
+            after.map_or((0, 0), |conn| (usize::from(conn.engine()), conn.slot() + 1));
+        self.lanes.iter().enumerate().skip(first).find_map(|(number, lane)| {
+            (std::mem::take(&mut start)..lane.slots_seen.load(Relaxed)).find_map(|slot| {
+                let entry = lane.statuses[slot].load(SeqCst);
+                is_open(entry).then(|| ConnId::new(number as u8, slot, (entry >> 32) as u32))
             })
+        })
     }
 
-    fn reliefs(&self) -> u32 {
-        self.reliefs.load(SeqCst)
+    fn group_len(&self, group: u64) -> usize {
+        self.group_stats(group).members()
     }
+}
+
+/// Whether an entry of [`Lane::statuses`] is that of an open connection.
+fn is_open(entry: u64) -> bool {
+    entry & (OPEN | FULL) != 0
 }

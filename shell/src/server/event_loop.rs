@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use millpond_core::engine::Job;
+use millpond_core::cluster::Job;
 use millpond_core::io::{Backlog, Done, Op, Port};
 use millpond_core::{ConnId, Engine, Handler, Instant, Opened, Origin};
 use socket2::Socket;
@@ -13,8 +13,8 @@ use super::Shared;
 use super::acceptor::{Acceptor, Client, canonical};
 use super::connect_thread::ConnectThread;
 use super::connector::Connector;
+use super::inbox::Exchange;
 use super::jobs::Workshop;
-use super::mailbox::Mailbox;
 use crate::driver::{Driver, Source};
 use crate::sync::lock;
 
@@ -39,28 +39,13 @@ pub(super) struct EventLoop<'t, 'm, D, H: Handler<M>, M> {
     /// Only the first thread's has listeners.
     acceptor: Acceptor<'m, M>,
     connector: Connector<'m>,
-    mailbox: Mailbox<'m, M>,
+    exchange: Exchange<'m, M>,
     clients: Vec<Client>,
     jobs: Vec<Job<'m, H::Session>>,
     /// What probes have seen, until the engine is told.
     probes: Vec<(ConnId, Backlog)>,
-    stage: Stage,
     /// When the driver's alarm goes off, or last did.
     alarm: Instant,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Serving,
-    /// Input has stopped. Connections stay open until every thread has finished its frames and
-    /// passed on what they sent, or until `until`, so that one slow job cannot use up the grace.
-    Settling {
-        until: Instant,
-        end: Instant,
-    },
-    /// The mail that has come is delivered first, until the grace ends then.
-    Delivering(Instant),
-    Closing,
 }
 
 impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
@@ -77,11 +62,10 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         Ok(Self {
             acceptor: Acceptor::new(shared, listeners, &mut driver)?,
             connector: Connector::new(shared.settings.socket, team.connect_thread, lane, capacity),
-            mailbox: Mailbox::new(shared, lane),
+            exchange: Exchange::new(shared, lane),
             clients: Vec::with_capacity(capacity.connections),
             jobs: Vec::with_capacity(capacity.jobs),
             probes: Vec::with_capacity(capacity.connections),
-            stage: Stage::Serving,
             alarm: Instant::ZERO,
             team,
             lane,
@@ -101,20 +85,11 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             if let Some(workshop) = self.team.workshop {
                 workshop.dispatch(&mut self.engine, &mut self.jobs);
             }
-            self.mailbox.pass_on(&mut self.engine);
-            let (messages, jobs) = {
-                let mut stats = lock(&lane.stats);
-                *stats = self.engine.stats();
-                (stats.messages.used, stats.jobs.used)
-            };
-            self.mailbox.account(messages);
-            if matches!(self.stage, Stage::Settling { .. }) && jobs == 0 {
-                self.settle();
-            }
-            if self.stage == Stage::Closing
-                && self.engine.is_empty()
-                && self.engine.outbox().is_empty()
-            {
+            self.exchange.pass_on(&mut self.engine);
+            let stats = self.engine.stats();
+            *lock(&lane.stats) = stats;
+            self.exchange.account(stats.messages.used);
+            if self.engine.is_finished() {
                 return Ok(());
             }
             let timeout = self.next_deadline().and_then(|deadline| self.timeout(now, deadline));
@@ -124,22 +99,12 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
     }
 
     /// Takes in what does not come from a connection's own socket.
-    fn take_in(&mut self, mut rung: bool, now: Instant) {
+    fn take_in(&mut self, rung: bool, now: Instant) {
         let shared = self.team.shared;
-        if rung && self.stage == Stage::Serving && shared.directory.is_stopping() {
-            let grace = shared.settings.grace;
-            self.stage = Stage::Settling { until: now + grace / 2, end: now + grace };
+        if rung && shared.directory.is_stopping() {
             self.acceptor.stop(&mut self.driver);
-            self.engine.stop_input();
-        }
-        if rung && self.stage != Stage::Serving && shared.grace_ended.load(SeqCst) {
-            self.stage = Stage::Delivering(now);
-        }
-        // Read before the mail, so that all that the other threads passed on is seen.
-        if let Stage::Settling { until, end } = self.stage
-            && (now >= until || shared.inboxes.iter().all(|inbox| inbox.settled.load(SeqCst)))
-        {
-            (self.stage, rung) = (Stage::Delivering(end), true);
+            let is_urgent = shared.grace_ended.load(SeqCst);
+            self.engine.shut_down(if is_urgent { Duration::ZERO } else { shared.settings.grace });
         }
         if rung {
             shared.inboxes[self.lane].take_clients(&mut self.clients);
@@ -154,22 +119,8 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
         if let Some(workshop) = self.team.workshop {
             workshop.collect(self.lane, &mut self.engine, &mut self.jobs);
         }
-        if rung || self.mailbox.is_blocked() {
-            self.mailbox.receive(&mut self.engine);
-        }
-        if let Stage::Delivering(end) = self.stage
-            && (!self.mailbox.is_blocked() || now >= end)
-        {
-            self.engine.shut_down(end - now);
-            self.stage = Stage::Closing;
-        }
-    }
-
-    fn settle(&self) {
-        let shared = self.team.shared;
-        if self.engine.outbox().is_empty() && !shared.inboxes[self.lane].settled.swap(true, SeqCst)
-        {
-            shared.directory.ring_all();
+        if rung || self.exchange.is_blocked() {
+            self.exchange.receive(&mut self.engine);
         }
     }
 
@@ -252,11 +203,7 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
     }
 
     fn next_deadline(&self) -> Option<Instant> {
-        let grace = match self.stage {
-            Stage::Settling { until, .. } | Stage::Delivering(until) => Some(until),
-            Stage::Serving | Stage::Closing => None,
-        };
-        [self.engine.next_deadline(), self.acceptor.retry_at(), grace].into_iter().flatten().min()
+        [self.engine.next_deadline(), self.acceptor.retry_at()].into_iter().flatten().min()
     }
 
     /// What the wait needs in order to end by `deadline`. A timeout starts and cancels a kernel

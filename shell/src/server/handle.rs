@@ -2,11 +2,13 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use millpond_core::engine::{Broadcast, Cluster, Mail};
+use millpond_core::cluster::{Cluster, Command, Directory, Lag, accept};
 use millpond_core::{ConnId, Error};
 
+use super::inbox::Sender;
 use super::{Metrics, Shared};
 
 thread_local! {
@@ -45,32 +47,22 @@ pub(super) fn enter<M>(shared: &Shared<M>, io_thread: bool) {
 impl<M> Handle<M> {
     /// Sends a frame, waiting for room.
     pub fn send(&self, to: ConnId, payload: &[u8]) -> Result<(), Error> {
-        self.waiting(|| self.try_send(to, payload))
+        self.waiting(|| self.submit(Command::Send { to, payload }, &mut None, Sender::Waits))
     }
 
     /// Sends a frame.
     pub fn try_send(&self, to: ConnId, payload: &[u8]) -> Result<(), Error> {
-        self.check_size(payload)?;
-        self.shared.directory.check(to, payload)?;
-        self.shared.directory.status(to).accepts()?;
-        self.mail(to, &Mail::Send { to, payload }, &mut None)
+        self.try_submit(Command::Send { to, payload })
     }
 
-    /// Sends a frame to every member of `group`, waiting while any is far behind.
+    /// Sends a frame to every member of `group`, waiting while any is at the lag limit.
     pub fn broadcast(&self, group: u64, payload: &[u8]) -> Result<(), Error> {
-        self.waiting(|| self.try_broadcast(group, payload))
+        self.waiting(|| self.submit(Command::broadcast(group, payload), &mut None, Sender::Waits))
     }
 
     /// Sends a frame to every member of `group`, or to none.
     pub fn try_broadcast(&self, group: u64, payload: &[u8]) -> Result<(), Error> {
-        self.check_size(payload)?;
-        self.shared.directory.check_broadcast(payload)?;
-        if self.shared.directory.holds_up(group) {
-            return Err(Error::Full);
-        }
-        self.mail_all(0, &Mail::Broadcast(Broadcast::to_all(group, payload)))?;
-        self.shared.directory.lanes.iter().for_each(|lane| lane.bell.ring());
-        Ok(())
+        self.try_submit(Command::broadcast(group, payload))
     }
 
     /// Closes a connection after what was sent to it, waiting for room.
@@ -80,17 +72,17 @@ impl<M> Handle<M> {
 
     /// Closes a connection after what was sent to it.
     pub fn try_disconnect(&self, conn: ConnId) -> Result<(), Error> {
-        self.mail(conn, &Mail::Close(conn), &mut None)
+        self.try_submit(Command::Close(conn))
     }
 
-    /// Resets a connection and discards its output, waiting for room.
+    /// Resets a connection, even one that is closing, and discards its output, waiting for room.
     pub fn force_disconnect(&self, conn: ConnId) -> Result<(), Error> {
         self.waiting(|| self.try_force_disconnect(conn))
     }
 
-    /// Resets a connection and discards its output.
+    /// Resets a connection, even one that is closing, and discards its output.
     pub fn try_force_disconnect(&self, conn: ConnId) -> Result<(), Error> {
-        self.mail(conn, &Mail::Abort(conn), &mut None)
+        self.try_submit(Command::Abort(conn))
     }
 
     /// Has the [`message`](crate::Handler::message) hook run for a connection, waiting for room.
@@ -101,7 +93,7 @@ impl<M> Handle<M> {
     pub fn post(&self, to: ConnId, message: M) -> Result<(), Error> {
         let mut message = Some(message);
         let inbox = || self.shared.inboxes[usize::from(to.engine())].lock();
-        self.waiting(|| match self.mail(to, &Mail::Message(to), &mut message) {
+        self.waiting(|| match self.submit(Command::Message(to), &mut message, Sender::Waits) {
             full @ Err(Error::Full) if self.is_in_hook() && inbox().waits_for_workers() => Ok(full),
             result => result.map(Ok),
         })?
@@ -111,7 +103,7 @@ impl<M> Handle<M> {
     /// message comes back.
     pub fn try_post(&self, to: ConnId, message: M) -> Result<(), (Error, M)> {
         let mut message = Some(message);
-        let result = self.mail(to, &Mail::Message(to), &mut message);
+        let result = self.submit(Command::Message(to), &mut message, Sender::CannotWait);
         result.err().zip(message).map_or(Ok(()), Err)
     }
 
@@ -125,12 +117,12 @@ impl<M> Handle<M> {
 
     /// How many connections are open.
     pub fn connection_count(&self) -> usize {
-        self.shared.directory.count()
+        self.shared.directory.connection_count()
     }
 
     /// How many members `group` has.
     pub fn group_len(&self, group: u64) -> usize {
-        self.shared.directory.census(group).members
+        self.shared.directory.group_len(group)
     }
 
     /// The server's counters and gauges, as of each I/O thread's last turn.
@@ -152,29 +144,47 @@ impl<M> Handle<M> {
         ROLE.get().0 == Arc::as_ptr(&self.shared).addr()
     }
 
-    fn check_size(&self, payload: &[u8]) -> Result<(), Error> {
-        if payload.len() > self.shared.settings.max_frame { Err(Error::TooLarge) } else { Ok(()) }
+    fn try_submit(&self, command: Command<'_>) -> Result<(), Error> {
+        self.submit(command, &mut None, Sender::CannotWait)
     }
 
     /// Takes `message` only if it succeeds.
-    fn mail(&self, to: ConnId, mail: &Mail<'_>, message: &mut Option<M>) -> Result<(), Error> {
-        self.shared.directory.status(to).is_open()?;
-        let lane = usize::from(to.engine());
-        let mut inbox = self.shared.inboxes[lane].lock();
-        inbox.check_room(mail)?;
-        inbox.push(mail, message.take());
-        drop(inbox);
-        self.shared.directory.lanes[lane].bell.ring();
+    fn submit(
+        &self,
+        command: Command<'_>,
+        message: &mut Option<M>,
+        sender: Sender,
+    ) -> Result<(), Error> {
+        let directory = &self.shared.directory;
+        accept(directory, &command, self.shared.settings.max_frame)?;
+        if let Command::Broadcast(broadcast) = command {
+            let refused_at = if sender == Sender::Waits { Lag::AtLimit } else { Lag::OverLimit };
+            if directory.any_at_limit()
+                && directory.group_stats(broadcast.group).worst() >= refused_at
+            {
+                return Err(Error::Full);
+            }
+        }
+        let engine = command.addressee().map(|to| usize::from(to.engine()));
+        let lanes = engine.map_or(0..directory.lanes.len(), |lane| lane..lane + 1);
+        self.push(lanes.clone(), &command, message, sender)?;
+        directory.lanes[lanes].iter().for_each(|lane| lane.bell.ring());
         Ok(())
     }
 
-    /// Locks the inboxes from `first` on, in order, and pushes only once all have room.
-    fn mail_all(&self, first: usize, mail: &Mail<'_>) -> Result<(), Error> {
-        let Some(inbox) = self.shared.inboxes.get(first) else { return Ok(()) };
-        let mut inbox = inbox.lock();
-        inbox.check_room(mail)?;
-        self.mail_all(first + 1, mail)?;
-        inbox.push(mail, None);
+    /// Locks these inboxes in order, and pushes only once all have room.
+    fn push(
+        &self,
+        mut lanes: Range<usize>,
+        command: &Command<'_>,
+        message: &mut Option<M>,
+        sender: Sender,
+    ) -> Result<(), Error> {
+        let Some(lane) = lanes.next() else { return Ok(()) };
+        let mut queue = self.shared.inboxes[lane].lock();
+        queue.check_room(command, sender)?;
+        self.push(lanes, command, message, sender)?;
+        queue.push(command, message.take());
         Ok(())
     }
 

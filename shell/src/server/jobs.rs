@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use millpond_core::engine::Job;
+use millpond_core::cluster::Job;
 use millpond_core::{Engine, Handler};
 
 use super::{Shared, handle};

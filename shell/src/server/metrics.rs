@@ -3,7 +3,7 @@
 use std::fmt;
 
 use millpond_core::CloseReason;
-use millpond_core::engine::Cluster;
+use millpond_core::cluster::Directory;
 use millpond_core::pool::Usage;
 
 use super::Shared;
@@ -36,6 +36,8 @@ pub struct Metrics {
     pub sent_bytes: u64,
     /// Times that the handler paused a connection.
     pub pauses: u64,
+    /// Hooks that panicked on an I/O thread, the tick and the close hook included.
+    pub panics: u64,
     /// Times that a connection had to queue for memory.
     pub memory_waits: u64,
     /// Slots of the connection table, which closing connections also take. Each `peak` here is
@@ -43,9 +45,12 @@ pub struct Metrics {
     pub slots: Usage,
     /// Bytes of receive blocks. Those that wait in the kernel count as used.
     pub receive: Usage,
-    /// Bytes of rings for input that has to wait.
+    /// Bytes of the pages that hold waiting input and output. What jobs and TLS hold counts as
+    /// used, but not towards the peak.
+    pub pages: Usage,
+    /// Those of them that hold input. Their capacity is that of all the pages.
     pub rings: Usage,
-    /// Bytes of output blocks.
+    /// Those of them that hold output, likewise.
     pub output: Usage,
     /// Timers.
     pub timers: Usage,
@@ -73,7 +78,7 @@ impl Metrics {
 
         let directory = &shared.directory;
         let mut all = Self {
-            connections: directory.count(),
+            connections: directory.connection_count(),
             refused: directory.addresses.as_ref().map_or(0, |addresses| addresses.refused()),
             workers: directory.workers.read(),
             ..Self::default()
@@ -85,6 +90,7 @@ impl Metrics {
             all.received_bytes += stats.counters.received_bytes;
             all.sent_bytes += stats.counters.sent_bytes;
             all.pauses += stats.counters.pauses;
+            all.panics += stats.counters.panics;
             all.memory_waits += stats.counters.memory_waits;
             all.closed
                 .iter_mut()
@@ -92,12 +98,10 @@ impl Metrics {
                 .for_each(|(total, count)| *total += count);
             add(&mut all.slots, stats.connections, 1);
             add(&mut all.receive, stats.receive_blocks, capacity.receive.size);
-            stats
-                .rings
-                .iter()
-                .zip(capacity.rings)
-                .for_each(|(&usage, rings)| add(&mut all.rings, usage, rings.size));
-            add(&mut all.output, stats.output_blocks, capacity.output.size);
+            add(&mut all.pages, stats.pages, 1);
+            add(&mut all.rings, stats.input, 1);
+            add(&mut all.output, stats.output, 1);
+            all.pages.used += stats.charged;
             add(&mut all.timers, stats.timers, 1);
             add(&mut all.memberships, stats.memberships, 1);
             add(&mut all.jobs, stats.jobs, 1);
@@ -122,6 +126,7 @@ impl fmt::Display for Metrics {
             ("received_bytes_total", "Bytes received.", self.received_bytes),
             ("sent_bytes_total", "Bytes written.", self.sent_bytes),
             ("pauses_total", "Pauses by the handler.", self.pauses),
+            ("panics_total", "Hooks that panicked on an I/O thread.", self.panics),
             ("memory_waits_total", "Times that a connection queued for memory.", self.memory_waits),
             ("workers", "Worker threads.", self.workers.threads as u64),
             ("workers_busy", "Workers that are running a job.", self.workers.busy as u64),
@@ -138,28 +143,26 @@ impl fmt::Display for Metrics {
         for (reason, count) in self.closed() {
             writeln!(f, "millpond_closed_total{{reason=\"{reason}\"}} {count}")?;
         }
-        let pools = [
+        let counts = [
             ("slots", self.slots),
-            ("receive_bytes", self.receive),
-            ("ring_bytes", self.rings),
-            ("output_bytes", self.output),
             ("timers", self.timers),
             ("memberships", self.memberships),
             ("jobs", self.jobs),
         ];
-        let gauges = [
-            ("pool_used", "In use."),
-            ("pool_peak", "The most ever in use."),
-            ("pool_capacity", "The pool's size."),
+        let bytes = [
+            ("pages", self.pages),
+            ("input", self.rings),
+            ("output", self.output),
+            ("receive", self.receive),
         ];
-        for (column, (name, help)) in gauges.into_iter().enumerate() {
-            head(f, name, help)?;
-            for (pool, Usage { used, peak, capacity }) in pools {
-                writeln!(
-                    f,
-                    "millpond_{name}{{pool=\"{pool}\"}} {}",
-                    [used, peak, capacity][column]
-                )?;
+        let gauges = [("used", "in use"), ("peak", "ever in use at once"), ("capacity", "in all")];
+        for (pools, suffix, unit) in [(&counts[..], "", "Items"), (&bytes, "_bytes", "Bytes")] {
+            for (column, (gauge, help)) in gauges.into_iter().enumerate() {
+                head(f, &format!("pool_{gauge}{suffix}"), &format!("{unit} {help}."))?;
+                for &(pool, Usage { used, peak, capacity }) in pools {
+                    let value = [used, peak, capacity][column];
+                    writeln!(f, "millpond_pool_{gauge}{suffix}{{pool=\"{pool}\"}} {value}")?;
+                }
             }
         }
         Ok(())

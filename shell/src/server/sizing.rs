@@ -5,12 +5,13 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use bytesize::ByteSize;
-use millpond_core::engine::{Mail, Slot};
+use millpond_core::engine::Slot;
 use millpond_core::framing::{DecodeState, FrameError, Framing};
 use millpond_core::pool::{BlockRecord, Entry};
 use millpond_core::{Capacity, ConnId};
 
 use super::builder::Settings;
+use super::inbox;
 
 const MIB: usize = 1024 * 1024;
 const MOST_THREADS: usize = 255;
@@ -18,8 +19,8 @@ const MOST_THREADS: usize = 255;
 const HEADER_MARGIN: usize = 128;
 /// Jobs beyond one for each worker. They keep the workers busy while results travel back.
 const QUEUED_JOBS: usize = 64;
-/// Typed messages that can wait for one I/O thread's connections.
-pub(super) const MESSAGES: usize = 1024;
+/// One message can wait for a connection that is on a worker, for each this many bytes of memory.
+const MEMORY_PER_MESSAGE: usize = 2048;
 /// What the driver and the directory keep for each connection, rounded up. On Windows that
 /// includes two `OVERLAPPED` records, with their requests.
 const SHELL_BYTES_PER_CONNECTION: usize = if cfg!(windows) { 384 } else { 128 };
@@ -48,9 +49,9 @@ pub(super) struct Lane {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryBudget {
-    /// Receive blocks, rings and output: what [`Builder::memory`](crate::Builder::memory) sets.
+    /// The pages and the working buffers: what [`Builder::memory`](crate::Builder::memory) sets.
     pub buffers: usize,
-    /// Connections, timers, groups, and mail between threads.
+    /// Connections, timers, groups, and the commands between threads.
     pub tables: usize,
     /// Jobs, each of which can hold a largest frame and a largest reply.
     pub workers: usize,
@@ -111,13 +112,17 @@ impl Plan {
                     16,
                     Capacity::GROUPS_PER_CONNECTION,
                 ),
-                messages: if most_workers > 0 { MESSAGES } else { 0 },
+                messages: if most_workers > 0 {
+                    (memory / threads / MEMORY_PER_MESSAGE).max(2 * connections)
+                } else {
+                    0
+                },
                 jobs: if most_workers > 0 {
                     (most_workers + QUEUED_JOBS).min(connections)
                 } else {
                     0
                 },
-                outbox: if threads > 1 { mail_bytes(max_frame) } else { 0 },
+                outbox: true,
                 ..Capacity::fit(connections, max_frame, max_wire, memory / threads)?
             };
             Some(Lane { capacity, max_accepted })
@@ -148,15 +153,10 @@ impl Plan {
                 - capacity.job_bytes()
                 + capacity.connections * (size_of::<Entry<Slot>>() + SHELL_BYTES_PER_CONNECTION)
                 + capacity.records() * size_of::<BlockRecord>()
-                + 2 * mail_bytes(capacity.max_frame);
+                + 2 * inbox::max_bytes(capacity);
         }
         budget
     }
-}
-
-/// The size of an inbox or an outbox: a largest frame behind a tick's worth of small ones.
-pub(super) fn mail_bytes(max_frame: usize) -> usize {
-    Mail::HEADER + max_frame + MIB
 }
 
 /// Refuses a plan that would take over half of the address space, before its sizes can overflow.
@@ -174,10 +174,11 @@ fn check_address_space(
         0 => 0,
         _ => (workers.saturating_add(QUEUED_JOBS).saturating_mul(threads)).min(connections),
     };
-    // A job or a worker holds a frame and a reply. An I/O thread also has an inbox and an outbox.
+    // A job or a worker holds a frame and a reply. An I/O thread also has an inbox.
     let frames = 2 * (jobs as u128 + workers as u128) + 5 * threads as u128;
-    let bytes =
-        memory as u128 + frames * max_wire as u128 + connections as u128 * TABLES_PER_CONNECTION;
+    let bytes = memory as u128 * 5 / 4
+        + frames * max_wire as u128
+        + connections as u128 * TABLES_PER_CONNECTION;
     require(
         bytes <= isize::MAX as u128,
         "a 32-bit server can reserve 2 GiB at most; lower the memory, the largest frame, \
@@ -208,6 +209,7 @@ fn check(settings: &Settings, threads: usize) -> io::Result<()> {
     require(settings.max_frame > 0, "the largest frame must be at least 1 byte")?;
     require(settings.max_frame < Capacity::MAX_WIRE, "the largest frame must be under 256 MiB")?;
     require((1..=1024 * MIB).contains(&engine.watermark), "the watermark must be 1 byte to 1 GiB")?;
+    require((1..=1024 * MIB).contains(&engine.lag_limit), "the lag limit must be 1 byte to 1 GiB")?;
     require(
         periods.min() >= Some(Duration::from_millis(1)),
         "a timeout or a tick must be at least 1 ms",

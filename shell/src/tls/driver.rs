@@ -11,7 +11,7 @@ use socket2::{SockAddr, Socket};
 
 use super::Tls;
 use super::link::{Common, Link, Next};
-use crate::driver::{BySlot, Driver, Source};
+use crate::driver::{BySlot, Driver, DriverPort, Source};
 
 /// No event says when a receive block is free again.
 const RETRY_AFTER: Duration = Duration::from_millis(1);
@@ -39,6 +39,8 @@ struct Entry<'m> {
     link: Link<'m>,
     /// Its place in the deadlines.
     listed: Option<Instant>,
+    /// The bytes that are charged to the budget for it.
+    charged: usize,
 }
 
 /// The engine as the inner driver sees it: with ciphertext, for connections that have a link.
@@ -70,11 +72,13 @@ impl<'m, D: Driver<'m>> Secured<'m, D> {
     }
 
     /// Starts whatever the links that were touched need.
-    fn settle(&mut self, engine: &mut impl Port<'m>) {
+    fn settle(&mut self, engine: &mut impl DriverPort<'m>) {
         while let Some(conn) = self.links.touched.pop() {
             let Links { by_slot, common, .. } = &mut self.links;
             let Some(entry) = find(by_slot, conn) else { continue };
             let next = entry.link.next(common, engine);
+            let held = if matches!(next, Next::Close { .. }) { 0 } else { entry.link.held() };
+            engine.charge(mem::replace(&mut entry.charged, held), held);
             if entry.listed != entry.link.deadline {
                 if let Some(old) = mem::replace(&mut entry.listed, entry.link.deadline) {
                     self.deadlines.remove(&(old, conn));
@@ -126,7 +130,8 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.inner.attach(conn, socket, source);
         if let Some(Some(tls)) = source.listener.map(|listener| &self.listeners[listener]) {
             let link = Link::new(conn, tls, self.now());
-            *self.links.by_slot.at(conn.slot()) = Some(Box::new(Entry { link, listed: None }));
+            *self.links.by_slot.at(conn.slot()) =
+                Some(Box::new(Entry { link, listed: None, charged: 0 }));
             self.links.touched.push(conn);
         }
     }
@@ -139,7 +144,13 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.inner.poll_connect()
     }
 
-    fn recv(&mut self, conn: ConnId, seq: u16, into: Option<Block<'m>>, port: &mut impl Port<'m>) {
+    fn recv(
+        &mut self,
+        conn: ConnId,
+        seq: u16,
+        into: Option<Block<'m>>,
+        port: &mut impl DriverPort<'m>,
+    ) {
         match self.links.touch(conn) {
             Some(link) => link.recv(seq, into),
             None => self.inner.recv(conn, seq, into, &mut self.links.before(port)),
@@ -147,7 +158,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.settle(port);
     }
 
-    fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn send(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         match self.links.touch(conn) {
             Some(link) => link.send(),
             None => self.inner.send(conn, &mut self.links.before(port)),
@@ -155,7 +166,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.settle(port);
     }
 
-    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         match self.links.touch(conn) {
             Some(link) => link.shutdown_write(),
             None => self.inner.shutdown_write(conn, &mut self.links.before(port)),
@@ -168,7 +179,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         find(&mut self.links.by_slot, conn).map_or(socket, |entry| entry.link.backlog(socket))
     }
 
-    fn cancel(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn cancel(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         match self.links.touch(conn) {
             Some(link) => link.cancel(),
             None => self.inner.cancel(conn, &mut self.links.before(port)),
@@ -180,7 +191,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.inner.close(conn, reset);
     }
 
-    fn release(&mut self, conn: ConnId, reset: bool, port: &mut impl Port<'m>) {
+    fn release(&mut self, conn: ConnId, reset: bool, port: &mut impl DriverPort<'m>) {
         match self.links.touch(conn) {
             Some(link) => link.close(reset),
             None => self.inner.release(conn, reset, &mut self.links.before(port)),
@@ -192,7 +203,11 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.inner.set_alarm(delay)
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()> {
+    fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        port: &mut impl DriverPort<'m>,
+    ) -> io::Result<()> {
         let ours = [
             self.deadlines.first().map(|&(deadline, _)| deadline - self.now()),
             (!self.retries.is_empty()).then_some(RETRY_AFTER),
@@ -202,7 +217,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.inner.wait(timeout, &mut self.links.before(port))
     }
 
-    fn reap(&mut self, port: &mut impl Port<'m>) {
+    fn reap(&mut self, port: &mut impl DriverPort<'m>) {
         let now = self.now();
         self.links.common.now = now;
         for conn in self.retries.drain(..) {
@@ -241,6 +256,31 @@ fn find<'a, 'm>(
     conn: ConnId,
 ) -> Option<&'a mut Entry<'m>> {
     by_slot.get(conn.slot())?.as_deref_mut().filter(|entry| entry.link.conn == conn)
+}
+
+// SAFETY: a link's unsent ciphertext is on the heap. The link neither changes nor drops it while
+// its send is outstanding, and `Secured` drops the inner driver before the links. For any other
+// connection, the output is the engine's.
+#[allow(unsafe_code)]
+unsafe impl<'m, P: DriverPort<'m>> DriverPort<'m> for Ciphertext<'_, 'm, P> {
+    #[inline]
+    fn receive_limit(&self, conn: ConnId) -> usize {
+        self.engine.receive_limit(conn)
+    }
+
+    #[inline]
+    fn complete_part(&mut self, conn: ConnId, block: Block<'m>, count: usize) -> bool {
+        let (Links { by_slot, touched, common }, engine) = (&mut *self.links, &mut *self.engine);
+        let Some(Entry { link, .. }) = find(by_slot, conn) else {
+            return engine.complete_part(conn, block, count);
+        };
+        touched.push(conn);
+        link.on_part(block, count, common, engine)
+    }
+
+    fn charge(&mut self, before: usize, after: usize) {
+        self.engine.charge(before, after);
+    }
 }
 
 impl<'m, P: Port<'m>> Port<'m> for Ciphertext<'_, 'm, P> {

@@ -163,6 +163,11 @@ impl<'m> Link<'m> {
         Backlog { unread: socket.unread + held, ..socket }
     }
 
+    /// The bytes in its buffers.
+    pub fn held(&self) -> usize {
+        self.input.unread.len() + self.output.lent.len() + self.output.waiting.len()
+    }
+
     /// The ciphertext to send.
     pub fn unsent(&self) -> &[u8] {
         &self.output.lent[self.output.sent..]
@@ -215,6 +220,20 @@ impl<'m> Link<'m> {
                 Next::Rest
             }
         }
+    }
+
+    /// Takes bytes from a multishot receive that goes on, and says whether they were wanted.
+    pub fn on_part(
+        &mut self,
+        block: Block<'m>,
+        count: usize,
+        common: &mut Common,
+        port: &mut impl Port<'m>,
+    ) -> bool {
+        let wanted = self.state == State::Handshaking || self.input.request.is_some();
+        self.on_recv(Some(block), Ok(count), common, port);
+        self.input.landing = Some(Landing::AnyBlock);
+        wanted
     }
 
     pub fn on_recv(
@@ -355,7 +374,10 @@ impl<'m> Link<'m> {
             State::Handshaking => true,
             state => state == State::Open && input.request.is_some(),
         };
-        if !wanted || input.landing.is_some() {
+        if !wanted {
+            return Next::Rest;
+        } else if input.landing.is_some() {
+            self.time_record(common);
             return Next::Rest;
         }
         let least = if input.starved { 0 } else { SMALLEST_LANDING };
@@ -374,10 +396,15 @@ impl<'m> Link<'m> {
         input.starved = false;
         input.landing =
             Some(if into.is_some() { Landing::EnginesBlock } else { Landing::AnyBlock });
+        self.time_record(common);
+        Next::Recv(into)
+    }
+
+    /// Starts the clock for the rest of a record, if we wait for that.
+    fn time_record(&mut self, common: &Common) {
         if self.cipher.is_mid_record() {
             self.deadline.get_or_insert(common.now + common.frame_timeout);
         }
-        Next::Recv(into)
     }
 
     #[cold]

@@ -20,8 +20,8 @@ pub struct Stream {
 /// The memory that an engine receives into.
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
-    /// Only a ring that a largest frame just fills, so that frames wrap.
-    OneRing,
+    /// No receive blocks, so that every leftover goes through the pages.
+    OwnBuffer,
     /// Small receive blocks and two sizes of ring, so that leftovers move between them.
     Blocks,
 }
@@ -111,15 +111,14 @@ pub fn echo<'a>(
 
 impl Layout {
     /// Every layout.
-    pub const ALL: [Self; 2] = [Self::OneRing, Self::Blocks];
+    pub const ALL: [Self; 2] = [Self::OwnBuffer, Self::Blocks];
 
     fn capacity(self, framing: &dyn Framing, max_frame: usize) -> Capacity {
         let max_wire = framing.wire_len(max_frame);
         let mut capacity = Capacity::minimal(1, max_frame, max_wire);
         if let Self::Blocks = self {
             capacity.receive = Blocks { size: 64, count: 3 };
-            capacity.rings[0].size = 4;
-            capacity.rings[1] = Blocks { size: max_wire.max(5), count: 1 };
+            (capacity.own_buffer, capacity.frame_buffers) = (4, 2);
         }
         capacity
     }

@@ -4,22 +4,29 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::{Mutex, MutexGuard};
 
-use millpond_core::engine::{Census, Cluster, Status};
+use millpond_core::cluster::{Cluster, Directory, GroupStats, Lag, Status};
 use millpond_core::framing::Framing;
 use millpond_core::{CloseReason, ConnId, Error};
 
 /// A plain [`Cluster`], which checks its counts.
-#[derive(Default)]
-pub struct Board(Mutex<Facts>);
+pub struct Board {
+    engines: usize,
+    facts: Mutex<Facts>,
+}
 
 #[derive(Default)]
 struct Facts {
     open: BTreeMap<(u8, usize), (ConnId, Status)>,
-    groups: BTreeMap<u64, Census>,
-    reliefs: u32,
+    groups: BTreeMap<u64, GroupStats>,
+    catch_ups: u32,
 }
 
 impl Board {
+    /// One for that many engines.
+    pub fn new(engines: usize) -> Self {
+        Self { engines, facts: Mutex::default() }
+    }
+
     /// Whether it knows of no connection and no group.
     pub fn is_empty(&self) -> bool {
         let facts = self.facts();
@@ -27,7 +34,7 @@ impl Board {
     }
 
     fn facts(&self) -> MutexGuard<'_, Facts> {
-        self.0.lock().expect("no check has failed")
+        self.facts.lock().expect("no check has failed")
     }
 }
 
@@ -36,6 +43,10 @@ fn place(conn: ConnId) -> (u8, usize) {
 }
 
 impl Cluster for Board {
+    fn engines(&self) -> usize {
+        self.engines
+    }
+
     fn publish(&self, conn: ConnId, status: Status) {
         match status {
             Status::Closed => self.facts().open.remove(&place(conn)),
@@ -48,15 +59,6 @@ impl Cluster for Board {
         entry.filter(|&(id, _)| id == conn).map_or(Status::Closed, |(_, status)| status)
     }
 
-    fn count(&self) -> usize {
-        self.facts().open.len()
-    }
-
-    fn next_connection(&self, after: Option<ConnId>) -> Option<ConnId> {
-        let start = after.map_or(Unbounded, |conn| Excluded(place(conn)));
-        self.facts().open.range((start, Unbounded)).next().map(|(_, &(conn, _))| conn)
-    }
-
     fn claim_slot(&self, _: u8) -> bool {
         true
     }
@@ -65,11 +67,7 @@ impl Cluster for Board {
         assert_eq!(self.status(conn), Status::Closed, "a free slot is published as open");
     }
 
-    fn check(&self, _: ConnId, _: &[u8]) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn check_broadcast(&self, _: &[u8]) -> Result<(), Error> {
+    fn check_payload(&self, _: Option<ConnId>, _: &[u8]) -> Result<(), Error> {
         Ok(())
     }
 
@@ -77,32 +75,39 @@ impl Cluster for Board {
 
     fn note_framing(&self, _: ConnId, _: &'static dyn Framing) {}
 
-    fn adjust(&self, group: u64, members: i32, behind: i32) {
+    fn update_group(&self, group: u64, from: Option<Lag>, to: Option<Lag>) {
         let facts = &mut *self.facts();
-        let census = facts.groups.entry(group).or_default();
-        let add = |count: usize, change| count.checked_add_signed(change as isize);
-        census.members = add(census.members, members).expect("fewer than no members");
-        census.behind = add(census.behind, behind).expect("fewer than none behind");
-        assert!(census.behind <= census.members, "more are behind than there are members");
-        facts.reliefs += u32::from(census.behind == 0 && std::mem::take(&mut census.holds_up));
-        facts.groups.retain(|_, census| census.members > 0);
+        facts.catch_ups += u32::from(facts.groups.entry(group).or_default().update(from, to));
+        facts.groups.retain(|_, stats| stats.members() > 0);
     }
 
-    fn census(&self, group: u64) -> Census {
+    fn group_stats(&self, group: u64) -> GroupStats {
         self.facts().groups.get(&group).copied().unwrap_or_default()
     }
 
-    fn any_behind(&self) -> bool {
-        self.facts().groups.values().any(|census| census.behind > 0)
+    fn any_at_limit(&self) -> bool {
+        self.facts().groups.values().any(|stats| stats.worst() >= Lag::AtLimit)
     }
 
-    fn holds_up(&self, group: u64) -> bool {
-        let mut facts = self.facts();
-        let behind = facts.groups.get_mut(&group).filter(|census| census.behind > 0);
-        behind.map(|census| census.holds_up = true).is_some()
+    fn catch_ups(&self) -> u32 {
+        self.facts().catch_ups
+    }
+}
+
+impl Directory for Board {
+    fn connection_count(&self) -> usize {
+        self.facts().open.values().filter(|(_, status)| status.is_open()).count()
     }
 
-    fn reliefs(&self) -> u32 {
-        self.facts().reliefs
+    fn next_connection(&self, after: Option<ConnId>) -> Option<ConnId> {
+        let (facts, start) = (self.facts(), after.map_or(Unbounded, |conn| Excluded(place(conn))));
+        facts
+            .open
+            .range((start, Unbounded))
+            .find_map(|(_, &(conn, status))| status.is_open().then_some(conn))
+    }
+
+    fn group_len(&self, group: u64) -> usize {
+        self.group_stats(group).members()
     }
 }

@@ -3,13 +3,14 @@
 use std::cell::RefMut;
 use std::collections::VecDeque;
 
-use millpond_core::engine::{Job, Mail};
+use millpond_core::cluster::{Command, Job};
 use millpond_core::io::{Backlog, Done, Op, Port};
 use millpond_core::pool::Block;
-use millpond_core::{ConnId, Engine, Instant, IoError, Opened, Origin};
+use millpond_core::{CloseReason, ConnId, Engine, Instant, IoError, Opened, Origin};
 
 use super::app::App;
 use super::model::Model;
+use super::peer::Peer;
 use super::trace;
 
 pub struct Host<'m> {
@@ -25,21 +26,21 @@ pub struct Host<'m> {
     finished_jobs: Vec<Job<'m, usize>>,
     inbox: VecDeque<Parcel>,
     /// Something has happened that would wake its thread.
-    pub rung: bool,
+    pub notified: bool,
     scratch: Vec<u8>,
     tally: Vec<u32>,
 }
 
 pub enum Parcel {
-    Mail(Vec<u8>),
+    Command(Vec<u8>),
     Message(ConnId, u32),
 }
 
 struct Started<'m> {
     op: Op<'m>,
     peer: usize,
-    /// Where a send's bytes were when it started.
-    lent_at: Option<*const u8>,
+    /// Where each piece of a send's bytes was when it started, and what it held.
+    lent: Vec<(*const u8, Vec<u8>)>,
 }
 
 impl<'m> Host<'m> {
@@ -54,20 +55,20 @@ impl<'m> Host<'m> {
             queued_jobs: Vec::new(),
             finished_jobs: Vec::new(),
             inbox: VecDeque::new(),
-            rung: true,
+            notified: true,
             scratch: vec![0; capacity.scratch_len()],
-            tally: vec![0; capacity.output.count],
+            tally: vec![0; capacity.pages.count + capacity.records()],
         }
     }
 
     pub fn send(&mut self, parcel: Parcel) {
         self.inbox.push_back(parcel);
-        self.rung = true;
+        self.notified = true;
     }
 
     /// Whether a real loop would run a turn now, and not sleep.
     pub fn is_awake(&self, now: Instant) -> bool {
-        self.rung
+        self.notified
             || !self.results.is_empty()
             || !self.finished_jobs.is_empty()
             || self.engine.next_deadline().is_some_and(|deadline| deadline <= now)
@@ -93,7 +94,7 @@ impl<'m> Host<'m> {
     /// One turn of the loop, and an audit.
     pub fn turn(&mut self) {
         let now = self.model().now;
-        self.rung = false;
+        self.notified = false;
         self.engine.advance(now);
         while !self.results.is_empty() && !self.model().delay() {
             let any = self.model().choices.below(self.results.len());
@@ -118,6 +119,9 @@ impl<'m> Host<'m> {
 
     /// Lets the kernel finish operations, in the background.
     pub fn run_kernel(&mut self) {
+        let before = self.model().events;
+        self.bring_part();
+        self.notified |= self.model().events != before;
         let mut at = 0;
         while at < self.started.len() {
             if self.can_finish(at) && !self.model().delay() {
@@ -147,9 +151,11 @@ impl<'m> Host<'m> {
     pub fn check_empty(&mut self) {
         self.stock.drain(..).for_each(|block| self.engine.put_block(block));
         let stats = self.engine.stats();
-        let pools = [stats.connections, stats.receive_blocks, stats.output_blocks, stats.segments];
-        let tables = [stats.timers, stats.memberships, stats.jobs, stats.messages];
-        let mut all = pools.iter().chain(&tables).chain(&stats.rings);
+        let buffers = [stats.pages, stats.receive_blocks, stats.frame_buffers, stats.own_buffers];
+        let tables =
+            [stats.connections, stats.timers, stats.memberships, stats.jobs, stats.messages];
+        let mut all = buffers.iter().chain(&tables);
+        assert_eq!(stats.charged, 0, "a charge is left");
         assert!(all.all(|pool| pool.used == 0), "a pool is not full again: {stats:#?}");
         assert_eq!(stats.counters.opened, stats.counters.closed.iter().sum::<u64>());
         assert!(self.started.is_empty() && self.inbox.is_empty(), "work is left");
@@ -162,9 +168,9 @@ impl<'m> Host<'m> {
     fn deliver(&mut self) {
         while let Some(parcel) = self.inbox.front() {
             let taken = match parcel {
-                Parcel::Mail(bytes) => {
-                    let (mail, _) = Mail::from_bytes(bytes).expect("it is mail");
-                    self.engine.deliver(mail).is_ok()
+                Parcel::Command(bytes) => {
+                    let (command, _) = Command::from_bytes(bytes).expect("it is a command");
+                    self.engine.deliver(command).is_ok()
                 }
                 &Parcel::Message(conn, number) => self.engine.post(conn, number).is_ok(),
             };
@@ -193,12 +199,12 @@ impl<'m> Host<'m> {
         let socket = &mut model.peers[peer].socket;
         assert!(!socket.closed, "{conn} has an operation after its close");
         socket.outstanding += 1;
-        let (mut lent_at, refusable) = (None, !matches!(op, Op::Cancel(_) | Op::Close { .. }));
+        let (mut lent, refusable) = (Vec::new(), !matches!(op, Op::Cancel(_) | Op::Close { .. }));
         match &op {
             Op::Send(_) | Op::ShutdownWrite(_) => {
                 assert!(!socket.sending && !socket.output_ended, "{conn} cannot write now");
                 socket.sending = true;
-                lent_at = self.engine.output(conn).next().map(<[u8]>::as_ptr);
+                lent.extend(self.engine.output(conn).map(|slice| (slice.as_ptr(), slice.to_vec())));
             }
             Op::Recv { into, .. } => assert!(into.as_ref().is_none_or(|into| !into.is_empty())),
             Op::Connect { target, .. } => assert_eq!(&target[..], b"far"),
@@ -210,7 +216,7 @@ impl<'m> Host<'m> {
         let refused = refusable && model.fault() && model.choices.one_in(8);
         let at_once = !model.choices.one_in(3);
         drop(model);
-        self.started.push(Started { op, peer, lent_at });
+        self.started.push(Started { op, peer, lent });
         let at = self.started.len() - 1;
         if refused || (at_once && self.can_finish(at)) {
             let done = self.finish(at, refused);
@@ -238,7 +244,7 @@ impl<'m> Host<'m> {
 
     /// Performs an operation that can finish, or fails one that is refused.
     fn finish(&mut self, at: usize, refused: bool) -> Done<'m> {
-        let Started { op, peer: index, lent_at } = self.started.remove(at);
+        let Started { op, peer: index, lent } = self.started.remove(at);
         let model = &mut *self.model();
         let (peer, choices) = (&mut model.peers[index], &mut model.choices);
         if refused {
@@ -267,7 +273,12 @@ impl<'m> Host<'m> {
                 }
                 let result = result.and_then(|()| {
                     let block = block.as_mut().ok_or(IoError::NoBuffer)?;
-                    let count = choices.size(unread.min(1), unread.min(block.len()));
+                    let limit = if choices.one_in(4) {
+                        usize::MAX
+                    } else {
+                        self.engine.receive_limit(conn)
+                    };
+                    let count = choices.size(unread.min(1), unread.min(block.len()).min(limit));
                     block[..count].copy_from_slice(&socket.input[socket.read..][..count]);
                     socket.read += count;
                     Ok(count)
@@ -276,8 +287,15 @@ impl<'m> Host<'m> {
                 Done::Recv { conn, seq, block, result }
             }
             Op::Send(conn) => {
-                let first = self.engine.output(conn).next().expect("a send has bytes");
-                assert_eq!(Some(first.as_ptr()), lent_at, "output moved during a send");
+                let mut slices = self.engine.output(conn);
+                assert!(!lent.is_empty(), "a send has bytes");
+                for (address, bytes) in lent {
+                    let slice = slices.next().filter(|slice| slice.as_ptr() == address);
+                    assert!(
+                        slice.is_some_and(|slice| slice.starts_with(&bytes)),
+                        "output moved or changed during a send"
+                    );
+                }
                 let queued: usize = self.engine.output(conn).map(<[u8]>::len).sum();
                 let result = result.map(|()| choices.size(1, room.min(queued)));
                 let mut left = result.unwrap_or(0);
@@ -321,7 +339,38 @@ impl<'m> Host<'m> {
         socket.filled -= usize::from(matches!(done, Done::Recv { .. }));
         socket.sending &= !matches!(done, Done::Send { .. } | Done::ShutdownWrite { .. });
         drop(model);
+        let (conn, stats) = (done.conn(), self.engine.stats());
+        let is_evicted =
+            |engine: &Engine<'_, _, _>| engine.close_reason(conn) == Some(CloseReason::Evicted);
+        let was_evicted = is_evicted(&self.engine);
         self.engine.complete(done);
+        let page = self.model().plan.capacity.pages.size;
+        let is_tight = stats.pages.used + stats.charged.next_multiple_of(page) >= stats.heavy_limit;
+        assert!(
+            is_tight || was_evicted || !is_evicted(&self.engine),
+            "{conn} was evicted below the heavy limit"
+        );
+    }
+
+    /// Lets one of the receives act as a multishot one, which brings some bytes and goes on.
+    fn bring_part(&mut self) {
+        let mut model = self.model();
+        let Model { peers, choices, .. } = &mut *model;
+        let has_bytes = |peer: &Peer| peer.socket.read < peer.socket.arrived && !peer.socket.reset;
+        let receive = self.started.iter().find(|started| {
+            matches!(started.op, Op::Recv { into: None, .. }) && has_bytes(&peers[started.peer])
+        });
+        let Some(Started { op, peer, .. }) = receive.filter(|_| choices.one_in(2)) else { return };
+        let Some(mut block) = self.engine.take_block() else { return };
+        let (conn, socket) = (op.conn(), &mut peers[*peer].socket);
+        let count = choices.size(1, (socket.arrived - socket.read).min(block.len()));
+        block[..count].copy_from_slice(&socket.input[socket.read..][..count]);
+        socket.read += count;
+        model.events += 1;
+        trace!(model, "{conn} receives a part: {count}");
+        self.engine.advance(model.now);
+        drop(model);
+        self.engine.complete_part(conn, block, count);
     }
 
     /// How many blocks the driver and the workers have.

@@ -1,11 +1,11 @@
 //! What should be true, and the checks of each connection's output and close against it.
 
 use millpond_core::framing::{DecodeState, Decoded};
-use millpond_core::{Capacity, CloseReason, ConnId, Error, Instant};
+use millpond_core::{CloseReason, ConnId, Error, Instant};
 
 use super::choices::Choices;
 use super::peer::{Membership, Peer};
-use super::plan::{FLEXIBLE, Format, Plan, Role, text};
+use super::plan::{Format, Plan, Role, text};
 
 /// A note starts with its number, in this many hexadecimal digits.
 const DIGITS: usize = 4;
@@ -20,8 +20,9 @@ pub struct Model {
     pub calm: bool,
     /// The driver puts nothing off.
     pub eager: bool,
+    /// Slow peers move only a little between two leaps of time.
+    pub crawling: bool,
     pub on_worker: bool,
-    pub input_stopped: bool,
     pub stop_by: Option<Instant>,
     /// Counts operations, completions and hooks.
     pub events: u64,
@@ -168,17 +169,15 @@ impl Model {
                 self.stop_by.is_some() && partner.is_none() && finished
             }
             // It was tied after its input was cut off.
-            CloseReason::GraceExpired if self.input_stopped && partner.is_some() => true,
+            CloseReason::GraceExpired if self.stop_by.is_some() && partner.is_some() => true,
             CloseReason::GraceExpired => self.stop_by.is_some_and(|end| end <= self.now),
             CloseReason::PartnerFailed => partner.is_some_and(|partner| {
                 partner.reason.is_none_or(|reason| !reason.is_clean())
-                    && (self.input_stopped || !partner.excuses.is_empty())
+                    && (self.stop_by.is_some() || !partner.excuses.is_empty())
             }),
             // A broadcast that was accepted elsewhere, in more framings than the memory holds.
-            CloseReason::Failed(Error::TooLarge) => {
-                let Capacity { connections, max_wire, output, .. } = self.plan.capacity;
-                let most = connections.min(FLEXIBLE) * max_wire.div_ceil(output.size);
-                peer.role == Role::Social && self.plan.mixed && most > output.count
+            CloseReason::Failed(Error::Full) if peer.role == Role::Social && self.plan.mixed => {
+                true
             }
             CloseReason::Truncated | CloseReason::Malformed(_) | CloseReason::FrameTooLarge => {
                 excused(peer) && peer.script.is_empty()

@@ -8,6 +8,8 @@ use super::choices::Choices;
 use super::plan::{Format, Plan, Role, text};
 
 pub const GROUPS: usize = 2;
+/// The bytes that a slow peer moves in a second.
+pub const SLOW_RATE: usize = 64;
 
 pub struct Peer {
     pub id: ConnId,
@@ -23,6 +25,8 @@ pub struct Peer {
     pub ends_badly: bool,
     /// It sends its end of input only when the run ends.
     pub stays: bool,
+    /// It is honest and never stalls, but at times it has a slow link.
+    pub slow: bool,
     pub stalls_sending: bool,
     pub stalls_reading: bool,
     /// The labels of the reasons, besides the end of its input, that it may be closed for.
@@ -132,7 +136,10 @@ impl Peer {
             input.truncate(choices.size(start + 1, input.len() - 1));
             excuses.push("truncated");
         }
-        let window = choices.pick(&[max_frame / 8, max_frame, 4 * max_frame, 1 << 20]);
+        let (slow, window) =
+            (choices.one_in(3), choices.pick(&[max_frame / 8, max_frame, 4 * max_frame, 1 << 20]));
+        // A smaller window would make a trickle of its reading, which is not progress.
+        let window = if slow { window.max(SLOW_RATE) } else { window };
         Self {
             id: ConnId::from_bits(u64::MAX),
             role,
@@ -143,6 +150,7 @@ impl Peer {
             taken_before_stop: 0,
             ends_badly,
             stays: choices.one_in(2),
+            slow,
             stalls_sending: false,
             stalls_reading: false,
             excuses,
@@ -183,6 +191,12 @@ impl Peer {
         before != (socket.arrived, socket.input_ended, socket.unacked)
     }
 
+    /// Whether it has bytes to send or to read.
+    pub fn is_moving(&self) -> bool {
+        !self.socket.closed
+            && (self.socket.arrived < self.socket.input.len() || self.socket.unacked > 0)
+    }
+
     pub fn excuse(&mut self, labels: &[&'static str]) {
         for label in labels {
             if !self.excuses.contains(label) {
@@ -200,11 +214,27 @@ impl Peer {
                 self.excuse(&["stalled_frame", "evicted"]);
             }
         }
+        if unacked > 0 && self.partner.is_some() {
+            self.excuse(&["idle"]);
+        }
         if unacked > 0 {
             self.excuse(&["stalled_write", "evicted", "lagging"]);
         }
         if connecting {
             self.excuse(&["connect_failed"]);
+        }
+    }
+
+    /// Notes what it can be blamed for while it keeps moving, however slowly.
+    pub fn excuse_crawling(&mut self) {
+        if self.socket.arrived == self.socket.input.len() && self.ends_badly {
+            self.excuse(&["stalled_frame", "evicted"]);
+        }
+        if self.socket.arrived == self.socket.input.len() {
+            self.excuse(&["idle"]);
+        }
+        if self.role == Role::Social {
+            self.excuse(&["lagging"]);
         }
     }
 

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use millpond_core::engine::{Blocks, Mail};
+use millpond_core::engine::Blocks;
 use millpond_core::framing::{Delimiter, Encoder, Fixed, Framing, LengthField, Lines, Raw, Varint};
 use millpond_core::{Capacity, Config};
 
@@ -74,6 +74,7 @@ impl Plan {
         let engines = choices.pick(&[1, 1, 2, 3]);
         let config = Config {
             watermark: choices.pick(&[1, 16, 100, 1000, 128 * 1024]),
+            lag_limit: choices.pick(&[1, 200, 8 << 20, 8 << 20]),
             receive_depth: choices.pick(&[1, 1, 2, 4]),
             idle_timeout: choices.one_in(6).then_some(Duration::from_secs(20)),
             tick: choices.one_in(5).then_some(Duration::from_millis(300)),
@@ -86,7 +87,7 @@ impl Plan {
         };
         Self {
             engines,
-            capacity: draw_capacity(choices, engines),
+            capacity: draw_capacity(choices),
             config,
             fault_odds: choices.pick(&[60_000, 1000, 200, 40]),
             whim_odds: choices.pick(&[50, 6, 2]),
@@ -133,35 +134,32 @@ pub fn text(start: usize, len: usize) -> &'static [u8] {
     &TEXT[start..start + len]
 }
 
-fn draw_capacity(choices: &mut Choices, engines: usize) -> Capacity {
+fn draw_capacity(choices: &mut Choices) -> Capacity {
     let connections = choices.pick(&[1, 2, 3, 4, 6, 8]);
     let max_frame = choices.pick(&[8, 30, 30, 100, 100, 300, 300, 5000, 5000]);
     let max_wire = max_frame + OVERHEAD;
-    let mut capacity = Capacity::minimal(connections, max_frame, max_wire);
+    let mut capacity =
+        Capacity { outbox: true, ..Capacity::minimal(connections, max_frame, max_wire) };
     if choices.one_in(12) {
         capacity = Capacity::fit(connections, max_frame, max_wire, 64 * 1024).expect("enough");
-    } else if !choices.one_in(8) {
-        let size = choices.size(max_wire / 8 + 1, 3 * max_wire);
-        capacity.receive = Blocks { size, count: choices.pick(&[0, 1, 2, 4, 12]) };
-        capacity.rings[0].size = choices.size(max_wire / 16 + 1, max_wire);
-        let mut class = 0;
-        while capacity.rings[class].size < max_wire {
-            let size = choices.size(capacity.rings[class].size + 1, max_wire);
-            class += 1;
-            let size = if class == 3 { max_wire } else { size };
-            capacity.rings[class] = Blocks { size, count: choices.pick(&[1, 1, 2, 4]) };
+    } else {
+        if !choices.one_in(8) {
+            let size = choices.size(max_wire / 8 + 1, 3 * max_wire);
+            capacity.receive = Blocks { size, count: choices.pick(&[0, 1, 2, 4, 12]) };
+            capacity.own_buffer = choices.size(max_wire / 16 + 1, max_wire);
+            capacity.frame_buffers = choices.pick(&[1, 2, 4]);
+            capacity.pages.size =
+                (max_wire.next_power_of_two() >> choices.below(5)).clamp(16, 4096);
         }
-        let size = max_wire.next_power_of_two() >> choices.below(5);
-        let least = max_wire.div_ceil(size) + 1;
-        capacity.output = Blocks { size, count: least + choices.pick(&[0, 1, least, 6 * least]) };
-        capacity.segments = least + connections + 4 + choices.pick(&[0, 3, 200]);
+        let least = capacity.min_pages();
+        capacity.pages.count = least + choices.pick(&[0, 1, least / 2, least, 6 * least]);
     }
     Capacity {
         timers: choices.pick(&[2, 32]),
         memberships: choices.pick(&[3, 16]),
         messages: choices.pick(&[0, 1, 8]),
         jobs: choices.pick(&[0, 0, 1, 3]),
-        outbox: if engines > 1 { (Mail::HEADER + max_frame) * choices.pick(&[1, 8]) } else { 0 },
+        outbox: true,
         ..capacity
     }
 }

@@ -7,7 +7,8 @@ use std::cell::{RefCell, RefMut};
 use std::time::Duration;
 
 use millpond::HeapStorage;
-use millpond_core::engine::{Broadcast, Cluster, Mail, Stats};
+use millpond_core::cluster::{Cluster, Command};
+use millpond_core::engine::Stats;
 use millpond_core::{Config, Engine, Instant};
 
 use super::app::App;
@@ -15,7 +16,7 @@ use super::choices::Choices;
 use super::cluster::Board;
 use super::host::{Host, Parcel};
 use super::model::{Audience, Model, Note, Sender};
-use super::peer::{Pause, Peer};
+use super::peer::{Pause, Peer, SLOW_RATE};
 use super::plan::{Plan, Role};
 use super::trace;
 
@@ -23,7 +24,7 @@ struct World<'m> {
     app: &'m App,
     board: &'m Board,
     hosts: Vec<Host<'m>>,
-    reliefs: u32,
+    catch_ups: u32,
     /// Jobs wait, however long that is.
     workers_busy: bool,
 }
@@ -41,14 +42,14 @@ pub fn run(mut choices: Choices, traced: bool) -> Vec<Stats> {
         notes: Vec::new(),
         calm: false,
         eager: false,
+        crawling: false,
         on_worker: false,
-        input_stopped: false,
         stop_by: None,
         events: 0,
         traced,
     };
     trace!(model, "{engines} of {capacity:?}, watermark {}", config.watermark);
-    let (app, board) = (App(RefCell::new(model)), Board::default());
+    let (app, board) = (App(RefCell::new(model)), Board::new(engines));
     let mut storages: Vec<_> =
         (0..engines).map(|_| HeapStorage::new(capacity).expect("it is small")).collect();
     let hosts = storages.iter_mut().zip(0..).map(|(storage, number)| {
@@ -56,8 +57,13 @@ pub fn run(mut choices: Choices, traced: bool) -> Vec<Stats> {
         let config = Config { cluster, tick: config.tick.filter(|_| number == 0), ..config };
         Host::new(&app, Engine::new(&app, config, storage.lend()))
     });
-    let mut world =
-        World { app: &app, board: &board, hosts: hosts.collect(), reliefs: 0, workers_busy: false };
+    let mut world = World {
+        app: &app,
+        board: &board,
+        hosts: hosts.collect(),
+        catch_ups: 0,
+        workers_busy: false,
+    };
     for _ in 0..steps {
         if world.model().choices.is_spent() {
             break;
@@ -87,6 +93,7 @@ impl<'m> World<'m> {
             (27, Some(peer)) => self.post(peer),
             (28, Some(peer)) => self.send_from_outside(peer),
             (29, _) => self.let_time_pass(),
+            (37, _) if self.model().choices.one_in(2) => self.crawl(),
             (30, _) if self.model().choices.one_in(8) => self.shut_down(),
             (31..=36, _) => self.hosts[host].run_worker(),
             _ => {
@@ -109,6 +116,7 @@ impl<'m> World<'m> {
                 peer.socket.reset = true;
                 peer.excuse(&["io", "connect_failed"]);
             }
+            _ if peer.slow => {}
             0 => peer.stalls_sending ^= true,
             _ => peer.stalls_reading ^= true,
         }
@@ -126,64 +134,55 @@ impl<'m> World<'m> {
         let (payload, id) = (model.draw_note(), model.peers[index].id);
         if model.fault() {
             model.peers[index].excuse(&["closed", "aborted"]);
-            return self.route(model.choices.pick(&[Mail::Close(id), Mail::Abort(id)]), None);
+            return self.route(model.choices.pick(&[Command::Close(id), Command::Abort(id)]), None);
         }
         let role = model.peers[index].role;
-        let (mail, to) = match role {
+        let (command, to) = match role {
             Role::Social if model.choices.one_in(2) => {
-                (Mail::Send { to: id, payload: &payload }, Audience::Peer(index))
+                (Command::Send { to: id, payload: &payload }, Audience::Peer(index))
             }
             _ => {
                 let everyone = Audience::Group { group: 0, except: None };
-                (Mail::Broadcast(Broadcast::to_all(0, &payload)), everyone)
+                (Command::broadcast(0, &payload), everyone)
             }
         };
         trace!(model, "note {} from outside to {to:?}", model.notes.len());
         let note = Note { from: Sender::Outside, to, len: payload.len(), then: None };
         model.accept(note, None, |_| true);
-        self.route(mail, None);
+        self.route(command, None);
     }
 
-    fn route(&mut self, mail: Mail<'_>, from: Option<usize>) {
-        let (header, payload) = mail.to_bytes();
-        for (number, host) in self.hosts.iter_mut().enumerate() {
-            let addressed = mail.addressee().is_none_or(|to| usize::from(to.engine()) == number);
-            if addressed && from != Some(number) {
-                host.send(Parcel::Mail([&header, payload].concat()));
+    fn route(&mut self, command: Command<'_>, from: Option<usize>) {
+        let ((header, payload), from) =
+            (command.to_bytes(), from.map_or(u8::MAX, |from| from as u8));
+        for (host, _) in self.hosts.iter_mut().zip(0..).filter(|&(_, to)| command.goes_to(from, to))
+        {
+            host.send(Parcel::Command([&header, payload].concat()));
+        }
+    }
+
+    /// Passes on an engine's commands, and wakes every engine if a group has caught up.
+    fn forward(&mut self, from: usize) {
+        loop {
+            let outbox = self.hosts[from].engine.outbox().to_vec();
+            let Some((command, size)) = Command::from_bytes(&outbox) else { break };
+            self.route(command, Some(from));
+            self.hosts[from].engine.consume_outbox(size);
+            self.model().events += 1;
+            if self.model().delay() {
+                break;
             }
         }
-    }
-
-    /// Passes on an engine's mail, and wakes every engine if a group has caught up.
-    fn forward(&mut self, from: usize) {
-        let outbox = self.hosts[from].engine.outbox().to_vec();
-        let mut rest = &outbox[..];
-        while let Some((mail, size)) = Mail::from_bytes(rest) {
-            self.route(mail, Some(from));
-            rest = &rest[size..];
-        }
-        if !outbox.is_empty() {
-            self.hosts[from].engine.clear_outbox();
-            self.model().events += 1;
-        }
-        if std::mem::replace(&mut self.reliefs, self.board.reliefs()) != self.reliefs {
-            self.hosts.iter_mut().for_each(|host| host.rung = true);
+        if std::mem::replace(&mut self.catch_ups, self.board.catch_ups()) != self.catch_ups {
+            self.hosts.iter_mut().for_each(|host| host.notified = true);
         }
     }
 
     fn shut_down(&mut self) {
         let mut model = self.model();
-        if !std::mem::replace(&mut model.input_stopped, true) {
+        if model.stop_by.is_none() {
             for peer in model.peers.iter_mut().filter(|peer| peer.socket.filled == 0) {
                 peer.taken_before_stop = peer.socket.read;
-            }
-            if model.choices.one_in(2) {
-                trace!(model, "stop the input");
-                for host in &mut self.hosts {
-                    host.engine.stop_input();
-                    host.rung = true;
-                }
-                return;
             }
         }
         let grace = Duration::from_millis(model.choices.pick(&[0, 800, 100_000]));
@@ -193,7 +192,7 @@ impl<'m> World<'m> {
         for host in &mut self.hosts {
             host.engine.advance(now);
             host.engine.shut_down(grace);
-            host.rung = true;
+            host.notified = true;
         }
     }
 
@@ -205,6 +204,30 @@ impl<'m> World<'m> {
             self.leap(Duration::from_millis(oversleep));
         }
         self.workers_busy = false;
+    }
+
+    /// Seconds pass, in each of which the slow peers move a few bytes each way. That is enough for
+    /// every deadline, and never to be evicted.
+    fn crawl(&mut self) {
+        self.model().crawling = true;
+        let seconds = self.model().choices.pick(&[3, 15, 15, 150]);
+        for _ in 0..seconds {
+            self.model()
+                .peers
+                .iter_mut()
+                .filter(|peer| peer.slow)
+                .for_each(|peer| _ = peer.act(SLOW_RATE));
+            self.settle();
+            let mut model = self.model();
+            for peer in model.peers.iter_mut().filter(|peer| !peer.socket.closed) {
+                if peer.slow { peer.excuse_crawling() } else { peer.excuse_waiting() }
+            }
+            model.now = model.now + Duration::from_secs(1);
+            if !model.peers.iter().any(|peer| peer.slow && peer.is_moving()) {
+                break;
+            }
+        }
+        self.model().crawling = false;
     }
 
     /// Lets all work finish, and then sleeps until `oversleep` after the next deadline.
@@ -225,8 +248,10 @@ impl<'m> World<'m> {
         for round in 0.. {
             assert!(round < 100_000 && idle_rounds < 4, "an engine spins");
             let before = self.model().events;
+            let crawling = self.model().crawling;
+            let act = |peer: &mut Peer| !(crawling && peer.slow) && peer.act(usize::MAX);
             let peers_acted =
-                self.model().peers.iter_mut().fold(false, |any, peer| peer.act(usize::MAX) | any);
+                self.model().peers.iter_mut().fold(false, |any, peer| act(peer) | any);
             let mut awake = false;
             for number in 0..self.hosts.len() {
                 let host = &mut self.hosts[number];
@@ -254,13 +279,11 @@ impl<'m> World<'m> {
     }
 
     fn describe(&self) -> String {
-        let mut text = String::new();
-        self.hosts.iter().try_for_each(|host| host.engine.describe(&mut text)).expect("it is text");
-        text
+        self.hosts.iter().map(|host| format!("\n  {:?}", host.engine)).collect()
     }
 
     fn calm(&mut self) {
-        if self.model().input_stopped {
+        if self.model().stop_by.is_some() {
             self.shut_down();
         }
         self.model().calm = true;
@@ -296,7 +319,7 @@ impl<'m> World<'m> {
         let mut still_leaps = 0;
         while still_leaps < 4 {
             let progress = |model: &Model| -> usize {
-                // An evicted peer is closed only once its last job's mail has found room.
+                // An evicted peer is closed only once its last job's commands have found room.
                 let steps = |Peer { handled, socket, .. }: &Peer| {
                     handled + usize::from(socket.cancelled) + usize::from(socket.closed)
                 };

@@ -54,7 +54,7 @@ fn a_slow_reader_pauses_its_source_and_loses_nothing(setup: Setup) {
 
 /// So little memory that each I/O thread has eight receive blocks, of 2 KiB.
 pub fn eight_blocks(setup: Setup) -> Builder {
-    setup.builder().max_frame(KIB).memory(150 * KIB * setup.io_threads)
+    setup.builder().max_frame(KIB).memory(300 * KIB * setup.io_threads)
 }
 
 fn two_hundred_senders_share_eight_receive_blocks(setup: Setup) {

@@ -7,12 +7,12 @@ use crate::{KIB, echo, line, ms, small};
 const RESET: Option<Result<(), IoError>> = Some(Err(IoError::Reset));
 
 #[test]
-fn a_stalled_frame_is_reset_after_30_seconds() {
+fn a_stalled_frame_is_reset_after_two_minutes() {
     testing::run(small(), &echo, |server| {
         let client = server.connect();
         server.advance(ms(100_000));
         server.feed(client, b"half a li");
-        server.advance(ms(29_999));
+        server.advance(ms(119_999));
         assert_eq!(server.close_reason(client), None);
         server.advance(ms(1));
         assert_eq!(server.close_reason(client), Some(CloseReason::StalledFrame));
@@ -27,7 +27,7 @@ fn a_trickle_is_not_progress_but_a_few_kib_are() {
         for _ in 0..10 {
             server.feed(trickling, b"x");
             server.feed(steady, &[b'x'; 4 * KIB]);
-            server.advance(ms(20_000));
+            server.advance(ms(100_000));
         }
         assert_eq!(server.close_reason(trickling), Some(CloseReason::StalledFrame));
         server.feed(steady, b"\n");
@@ -41,19 +41,19 @@ fn a_finished_frame_is_progress_however_short() {
         let client = server.connect();
         for _ in 0..10 {
             server.feed(client, b"\nx");
-            server.advance(ms(29_000));
+            server.advance(ms(119_000));
         }
         assert_eq!(server.close_reason(client), None);
     });
 }
 
 #[test]
-fn a_peer_that_stops_reading_is_reset_after_30_seconds() {
+fn a_peer_that_stops_reading_is_reset_after_two_minutes() {
     testing::run(small(), &echo, |server| {
         let client = server.connect();
         server.stop_reading_after(client, 0);
         server.feed(client, b"unread\n");
-        server.advance(ms(30_000));
+        server.advance(ms(120_000));
         assert_eq!(server.close_reason(client), None);
         server.advance(ms(100));
         assert_eq!(server.close_reason(client), Some(CloseReason::StalledWrite));

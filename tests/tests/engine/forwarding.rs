@@ -1,8 +1,8 @@
 //! Large payloads that a hook passes on are sent from where they arrived.
 
-use millpond::{CloseReason, Server, testing};
+use millpond::testing;
 
-use crate::{KIB, echo, ms, small};
+use crate::{KIB, echo, small};
 
 /// A line whose bytes differ with `seed` and with their place.
 fn line(seed: usize, len: usize) -> Vec<u8> {
@@ -15,7 +15,11 @@ fn a_large_echo_takes_no_output_for_its_payload() {
         let client = server.connect();
         server.stop_reading_after(client, 0);
         server.feed(client, &line(0, 30 * KIB));
-        assert_eq!(server.stats().output_blocks.used, 1, "that is for the line feed");
+        assert_eq!(
+            server.stats().output.used,
+            8 * KIB,
+            "those are for the line feed and the segments"
+        );
         server.resume_reading(client);
         assert_eq!(server.output(client), line(0, 30 * KIB));
         assert_eq!(server.stats().receive_blocks.used, 0);
@@ -39,7 +43,7 @@ fn later_input_never_overwrites_a_payload_that_is_still_unsent() {
 }
 
 #[test]
-fn peers_that_never_read_pin_only_a_quarter_of_the_receive_blocks() {
+fn peers_that_never_read_pin_only_a_third_of_the_receive_blocks() {
     testing::run(small(), &echo, |server| {
         let clients: Vec<_> = (0..16).map(|_| server.connect()).collect();
         for (nth, &client) in clients.iter().enumerate() {
@@ -47,7 +51,7 @@ fn peers_that_never_read_pin_only_a_quarter_of_the_receive_blocks() {
             server.feed(client, &line(nth, 10 * KIB));
         }
         let blocks = server.stats().receive_blocks;
-        assert_eq!(blocks.used, blocks.capacity / 4);
+        assert_eq!(blocks.used, blocks.capacity / 3);
 
         server.reset(clients[0]);
         for (nth, &client) in clients.iter().enumerate().skip(1) {
@@ -55,26 +59,5 @@ fn peers_that_never_read_pin_only_a_quarter_of_the_receive_blocks() {
             assert!(server.output(client) == line(nth, 10 * KIB));
         }
         assert_eq!(server.stats().receive_blocks.used, 0);
-    });
-}
-
-#[test]
-fn a_reader_that_pins_a_ring_is_evicted_in_its_turn() {
-    let builder = Server::builder().max_connections(64).max_frame(64 * KIB).memory(4 * KIB * KIB);
-    testing::run(builder, &echo, |server| {
-        let pinner = server.connect();
-        server.stop_reading_after(pinner, 0);
-        server.feed(pinner, &line(0, 64 * KIB));
-        assert_eq!(server.stats().output_blocks.used, 1, "its payload was copied");
-        server.advance(ms(1000));
-
-        let mut holders = Vec::new();
-        while server.stats().counters.memory_waits == 0 {
-            holders.push(server.connect());
-            server.feed(holders[holders.len() - 1], &[b'x'; 64 * KIB]);
-        }
-        server.advance(ms(2000));
-        assert_eq!(server.close_reason(pinner), Some(CloseReason::Evicted));
-        assert!(holders.iter().all(|&holder| server.close_reason(holder).is_none()));
     });
 }

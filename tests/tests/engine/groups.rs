@@ -3,9 +3,11 @@
 use std::cell::Cell;
 
 use millpond::testing::{self, TestServer};
-use millpond::{CloseReason, Conn, ConnId, Error, Handler, LengthField, Opened, Server};
+use millpond::{Builder, CloseReason, Conn, ConnId, Error, Handler, LengthField, Opened, Server};
 
 use crate::{KIB, line, ms, small};
+
+const LIMIT: usize = 512 * KIB;
 
 /// Broadcasts each frame, and each message's payload, to everybody.
 #[derive(Default)]
@@ -34,6 +36,11 @@ impl Handler<Vec<u8>> for Room {
     }
 }
 
+/// A server whose members may fall half of a `flood` behind.
+fn room() -> Builder<Vec<u8>> {
+    small().lag_limit(LIMIT).messages()
+}
+
 /// Returns a sender of `flood`, and a member that has read none of it.
 fn hold_up(server: &mut TestServer<Room, Vec<u8>>) -> (ConnId, ConnId) {
     let (sender, slow) = (server.connect(), server.connect());
@@ -60,14 +67,22 @@ fn a_broadcast_that_one_member_cannot_take_reaches_none() {
 }
 
 #[test]
-fn a_broadcast_that_cannot_be_paced_is_refused_for_all_while_one_is_behind() {
-    let room = Room::default();
-    testing::run(small().messages(), &room, |server| {
+fn a_broadcast_that_cannot_be_paced_is_refused_for_all_only_well_past_the_limit() {
+    let handler = Room::default();
+    testing::run(room(), &handler, |server| {
         let (sender, slow) = hold_up(server);
-        server.post(sender, b"refused".into()).unwrap();
-        assert_eq!(room.last_result.get(), Some(Err(Error::Full)));
+        let mut accepted = 0;
+        while server.post(sender, vec![b'x'; KIB - 1]).is_ok()
+            && handler.last_result.get() == Some(Ok(()))
+        {
+            accepted += KIB;
+        }
+        assert_eq!((handler.last_result.get(), accepted), (Some(Err(Error::Full)), LIMIT / 2));
         server.resume_reading(slow);
-        assert!(server.output(sender) == flood() && server.output(slow) == flood());
+        assert_eq!(
+            [server.output(sender).len(), server.output(slow).len()],
+            [flood().len() + accepted; 2]
+        );
     });
 }
 
@@ -79,59 +94,92 @@ fn a_64_kib_frame_to_10_000_members_is_stored_once() {
         let (members, frame) = ([(); 10_000].map(|()| server.connect()), line(64 * KIB));
         members.iter().for_each(|&member| server.stop_reading_after(member, 0));
         server.feed(members[0], &frame);
-        assert!(server.stats().output_blocks.used <= 5);
+        assert!(server.stats().output.used <= 64 * KIB + 10_000 * 16 + 8 * KIB);
         for member in members {
             server.resume_reading(member);
             assert!(server.output(member) == frame);
         }
-        assert_eq!(server.stats().output_blocks.used, 0);
+        assert_eq!(server.stats().output.used, 0);
     });
 }
 
 #[test]
-fn a_member_that_holds_up_a_sender_for_a_second_is_closed_as_lagging() {
-    testing::run(small().messages(), &Room::default(), |server| {
+fn a_burst_waits_two_seconds_for_a_member_at_the_limit_and_then_resets_it() {
+    testing::run(room(), &Room::default(), |server| {
         let (sender, slow) = hold_up(server);
-        server.advance(ms(1000));
-        assert_eq!((server.close_reason(slow), server.stats().counters.frames), (None, 128));
-        server.advance(ms(250));
+        server.advance(ms(1999));
+        assert_eq!((server.close_reason(slow), server.stats().counters.frames), (None, 512));
+        server.advance(ms(1));
         assert_eq!(server.close_reason(slow), Some(CloseReason::Lagging));
         assert!(server.output(sender) == flood());
     });
 }
 
 #[test]
-fn a_member_that_reads_steadily_paces_the_sender_and_misses_nothing() {
-    testing::run(small().messages(), &Room::default(), |server| {
-        let (sender, slow) = hold_up(server);
-        for _ in 0..KIB / 4 {
-            server.advance(ms(100));
-            server.stop_reading_after(slow, 4 * KIB);
+fn a_stream_under_2_mb_a_second_is_never_delayed_by_a_member_that_reaches_the_limit() {
+    testing::run(Server::builder().messages(), &Room::default(), |server| {
+        let (sender, slow, batch) = (server.connect(), server.connect(), line(999).repeat(19));
+        for _ in 0..1000 {
+            server.stop_reading_after(slow, 10_000);
+            server.feed(sender, &batch);
+            assert!(server.output(sender) == batch);
+            server.advance(ms(10));
         }
-        assert!(server.output(sender) == flood() && server.output(slow) == flood());
+        assert_eq!(server.close_reason(slow), Some(CloseReason::Lagging));
+        let read = server.output(slow).len();
+        assert!((9_000_000..9_500_000).contains(&read), "it was not reset at 8 MiB behind: {read}");
     });
 }
 
 #[test]
-fn a_member_that_holds_nobody_up_is_not_lagging() {
-    testing::run(small().messages(), &Room::default(), |server| {
-        let (sender, slow) = (server.connect(), server.connect());
+fn a_member_that_reads_megabytes_a_second_paces_the_sender_and_misses_nothing() {
+    testing::run(room(), &Room::default(), |server| {
+        let (sender, reader, wire) = (server.connect(), server.connect(), flood().repeat(30));
+        server.stop_reading_after(reader, 0);
+        server.feed(sender, &wire);
+        for _ in 0..wire.len().div_ceil(256 * KIB) {
+            server.advance(ms(100));
+            server.stop_reading_after(reader, 256 * KIB);
+        }
+        assert!(server.output(sender) == wire && server.output(reader) == wire);
+    });
+}
+
+#[test]
+fn a_member_under_the_limit_holds_nobody_up_and_is_not_lagging() {
+    testing::run(room(), &Room::default(), |server| {
+        let (sender, slow, wire) = (server.connect(), server.connect(), line(KIB - 1).repeat(511));
         server.stop_reading_after(slow, 0);
-        server.feed(sender, &line(64 * KIB).repeat(2));
-        server.advance(ms(20_000));
+        server.feed(sender, &wire);
+        assert!(server.output(sender) == wire);
+        server.advance(ms(100_000));
         server.resume_reading(slow);
-        assert!(server.output(slow) == line(64 * KIB).repeat(2));
+        assert!(server.output(slow) == wire);
     });
 }
 
 #[test]
 fn no_member_is_lagging_while_all_are_behind() {
-    testing::run(small().messages(), &Room::default(), |server| {
+    testing::run(room(), &Room::default(), |server| {
         let members = [(); 3].map(|()| server.connect());
         members.iter().for_each(|&member| server.stop_reading_after(member, 0));
         server.feed(members[0], &flood());
-        server.advance(ms(20_000));
-        members.iter().for_each(|&member| server.resume_reading(member));
+        server.advance(ms(100_000));
+        assert_eq!(server.stats().counters.frames, 512);
+        for _ in 0..flood().len() / (64 * KIB) {
+            members.iter().for_each(|&member| server.stop_reading_after(member, 64 * KIB));
+        }
         assert!(members.iter().all(|&member| server.output(member) == flood()));
+    });
+}
+
+#[test]
+fn small_broadcasts_to_many_slow_members_are_stored_once() {
+    testing::run(Server::builder().messages(), &Room::default(), |server| {
+        let (sender, slow) = (server.connect(), [(); 200].map(|()| server.connect()));
+        slow.iter().for_each(|&member| server.stop_reading_after(member, 0));
+        (0..4096).for_each(|_| server.feed(sender, &line(63)));
+        // The frames, and at most a page of segments for each member.
+        assert!(server.stats().output.used <= 4096 * 64 + 202 * 4 * KIB);
     });
 }

@@ -4,6 +4,7 @@ mod deadlines;
 mod forwarding;
 mod groups;
 mod memory;
+mod overload;
 mod races;
 mod relays;
 mod sessions;

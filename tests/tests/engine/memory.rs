@@ -14,7 +14,7 @@ fn tight() -> Builder {
     Server::builder().max_connections(32).max_frame(LARGEST).memory(KIB * KIB)
 }
 
-/// Connects clients 10 ms apart, which each `take` memory, until one has to wait for it.
+/// Connects clients 10 ms apart, which each `take` memory, until one is left waiting for it.
 fn exhaust<H: Handler>(
     server: &mut TestServer<H>,
     take: impl Fn(&mut TestServer<H>, ConnId),
@@ -23,7 +23,9 @@ fn exhaust<H: Handler>(
     loop {
         let client = server.connect();
         take(server, client);
-        if server.stats().counters.memory_waits > 0 {
+        let stats = server.stats();
+        if stats.waiting_for_memory > 0 {
+            assert!(stats.pages.used >= stats.heavy_limit, "it waits below the limit");
             assert!(holders.len() > 2, "too few hold memory to show an order");
             return (holders, client);
         }
@@ -46,25 +48,63 @@ fn closed<H: Handler>(server: &TestServer<H>, clients: &[ConnId]) -> Vec<(ConnId
 }
 
 #[test]
-fn only_the_longest_stalled_frame_is_evicted_and_only_while_another_waits() {
+fn three_quarters_of_the_default_budget_are_free_of_waits() {
+    for memory in [64, 128, 256].map(|mib| mib * KIB * KIB) {
+        let builder = Server::builder().max_connections(2500).memory(memory);
+        testing::run(builder, &echo, |server| {
+            let mut held = 0;
+            while server.stats().counters.memory_waits == 0 {
+                let client = server.connect();
+                server.feed(client, &vec![b'x'; 256 * KIB]);
+                held += 256 * KIB;
+            }
+            assert!(held > memory / 4 * 3, "one waits at {held} of {memory}");
+        });
+    }
+}
+
+#[test]
+fn the_largest_stalled_holder_is_evicted_after_10_seconds_and_only_while_another_waits() {
     testing::run(tight(), &echo, |server| {
+        let older = server.connect();
+        server.feed(older, &[b'x'; LARGEST / 2]);
         let (holders, waiter) = exhaust(server, start_frame);
         server.feed(waiter, b"\n");
-        server.advance(ms(499 - 10 * holders.len() as u64));
+        // The smaller one stalls a little later, or it would be the only one to choose from.
+        server.feed(older, b"x");
+        server.advance(ms(9999 - 10 * holders.len() as u64));
         assert_eq!((closed(server, &holders), server.output(waiter)), (vec![], vec![]));
-        server.advance(ms(1));
+        server.advance(ms(1000));
         assert_eq!(server.output(waiter), line(LARGEST));
-        server.advance(ms(20_000));
-        assert_eq!(closed(server, &holders), [(holders[0], CloseReason::Evicted)]);
+        let evicted = closed(server, &holders);
+        assert_eq!(evicted[0], (holders[0], CloseReason::Evicted));
+        server.advance(ms(100_000));
+        assert_eq!((closed(server, &holders), server.close_reason(older)), (evicted.clone(), None));
+        assert!(evicted.len() <= 3, "more went than the waiter needed: {evicted:?}");
     });
 }
 
 #[test]
-fn the_longest_stalled_reader_is_evicted_for_one_that_waits() {
+fn a_holder_that_moves_a_byte_every_few_seconds_is_not_evicted() {
+    testing::run(tight(), &echo, |server| {
+        let (holders, _) = exhaust(server, |server, client| {
+            server.stop_reading_after(client, 0);
+            server.feed(client, &line(LARGEST));
+        });
+        for _ in 0..10 {
+            server.advance(ms(9000));
+            holders.iter().for_each(|&holder| server.stop_reading_after(holder, 1));
+        }
+        assert_eq!((closed(server, &holders), server.stats().waiting_for_memory), (vec![], 1));
+    });
+}
+
+#[test]
+fn a_stalled_reader_is_evicted_after_2_seconds_for_a_light_client() {
     testing::run(tight(), &handler_fn(|conn, _| conn.send(&[b'x'; LARGEST])), |server| {
         let (holders, waiter) = exhaust(server, leave_reply_unread);
         server.resume_reading(waiter);
-        server.advance(ms(499 - 10 * holders.len() as u64));
+        server.advance(ms(1999 - 10 * holders.len() as u64));
         assert_eq!((closed(server, &holders), server.output(waiter)), (vec![], vec![]));
         server.advance(ms(20_000));
         assert_eq!(server.output(waiter), line(LARGEST));
@@ -73,7 +113,7 @@ fn the_longest_stalled_reader_is_evicted_for_one_that_waits() {
 }
 
 #[test]
-fn a_client_with_small_frames_is_served_while_others_wait_for_rings() {
+fn a_light_client_is_served_while_heavy_ones_wait() {
     testing::run(tight(), &echo, |server| {
         exhaust(server, start_frame);
         let client = server.connect();
@@ -84,7 +124,7 @@ fn a_client_with_small_frames_is_served_while_others_wait_for_rings() {
 }
 
 #[test]
-fn those_who_wait_for_a_ring_are_served_in_order() {
+fn heavy_clients_are_served_in_order() {
     let served = RefCell::new(Vec::new());
     let record = handler_fn(|conn, _| {
         served.borrow_mut().push(conn.id());
@@ -97,13 +137,28 @@ fn those_who_wait_for_a_ring_are_served_in_order() {
         for client in [second, third, fourth] {
             server.feed(client, &line(LARGEST));
         }
-        server.feed(holders[1], b"\n");
-        assert_eq!(*served.borrow(), [holders[1], first, second, third, fourth]);
+        assert_eq!(served.take(), []);
+        // The last has the pass, and is all that the others wait for.
+        let last = holders[holders.len() - 1];
+        server.feed(last, b"\n");
+        assert_eq!(*served.borrow(), [last, first, second, third, fourth]);
     });
 }
 
 #[test]
-fn those_who_wait_for_output_are_served_in_order() {
+fn frames_that_together_are_many_times_the_memory_all_finish() {
+    testing::run(tight().max_connections(100), &echo, |server| {
+        let clients = [(); 100].map(|()| server.connect());
+        for piece in line(LARGEST).chunks(3000) {
+            clients.iter().for_each(|&client| server.feed(client, piece));
+        }
+        assert!(server.stats().counters.memory_waits > 0);
+        assert!(clients.iter().all(|&client| server.output(client) == line(LARGEST)));
+    });
+}
+
+#[test]
+fn light_clients_that_wait_for_the_reserve_are_served_in_order() {
     let served = RefCell::new(Vec::new());
     let record = handler_fn(|conn, _| {
         served.borrow_mut().push(conn.id());
@@ -121,6 +176,27 @@ fn those_who_wait_for_output_are_served_in_order() {
             assert_eq!(served.take(), [client]);
             server.resume_reading(client);
         }
+    });
+}
+
+#[test]
+fn paused_clients_with_long_backlogs_leave_room_for_a_heavy_one() {
+    let pause_or_echo = handler_fn(|conn, frame| {
+        if frame.is_empty() {
+            conn.pause();
+        }
+        conn.send(frame)
+    });
+    testing::run(Server::builder().memory(64 * KIB * KIB), &pause_or_echo, |server| {
+        let backlog = [&b"\n"[..], &line(128 * KIB)].concat();
+        [(); 3000]
+            .map(|()| server.connect())
+            .iter()
+            .for_each(|&client| server.feed(client, &backlog));
+        let client = server.connect();
+        server.feed(client, &line(KIB * KIB));
+        assert!(server.output(client) == line(KIB * KIB));
+        assert_eq!(server.stats().counters.memory_waits, 0);
     });
 }
 

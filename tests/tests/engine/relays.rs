@@ -110,11 +110,10 @@ fn a_refused_upstream_resets_its_client() {
 #[test]
 fn a_tied_peer_that_does_not_read_is_evicted_when_memory_runs_out() {
     // The write timeout, which does not apply to it, comes round more often than an eviction.
-    let builder = small().framing(Raw).max_connections(64).memory(KIB * KIB).write_timeout(ms(200));
-    testing::run(builder, &Proxy, |server| {
+    let builder = small().framing(Raw).max_connections(2048).write_timeout(ms(200));
+    testing::run(builder.memory(KIB * KIB), &Proxy, |server| {
         let mut clients = Vec::new();
-        while server.stats().counters.memory_waits == 0 {
-            server.advance(ms(10_000));
+        while server.stats().waiting_for_memory == 0 {
             let client = server.connect();
             let (upstream, _) = server.dialed()[0];
             server.answer(upstream, Ok(()));
@@ -122,7 +121,12 @@ fn a_tied_peer_that_does_not_read_is_evicted_when_memory_runs_out() {
             server.feed(upstream, &line(256 * KIB));
             clients.push(client);
         }
-        server.advance(ms(1000));
-        assert_eq!(server.close_reason(clients[0]), Some(CloseReason::Evicted));
+        let reasons = |server: &TestServer<Proxy>| -> Vec<_> {
+            clients.iter().filter_map(|&client| server.close_reason(client)).collect()
+        };
+        server.advance(ms(1900));
+        assert_eq!(reasons(server), []);
+        server.advance(ms(600));
+        assert_eq!(reasons(server), [CloseReason::Evicted]);
     });
 }

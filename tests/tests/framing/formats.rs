@@ -114,7 +114,7 @@ fn mqtt_packets_keep_their_type() {
     ];
     for (len, header) in lengths {
         let (payload, frame) = (vec![0x30; 1 + len], [header, &vec![0x30; len]].concat());
-        let (stream, echoed) = wire::echo(&mqtt, 1 + len, Layout::OneRing, [&frame[..]]);
+        let (stream, echoed) = wire::echo(&mqtt, 1 + len, Layout::OwnBuffer, [&frame[..]]);
         assert!(stream.frames == [payload] && echoed == frame, "length {len}");
     }
 }

@@ -40,7 +40,7 @@ fn assert_carries(framing: &dyn Framing, payload: &[u8], frame: &[u8]) {
     let twice = frame.repeat(2);
     assert_reads(framing, ROOMY, &twice, &[payload, payload], CloseReason::Eof);
     for len in frame.len() + 1..twice.len() {
-        let (stream, _) = wire::echo(framing, ROOMY, Layout::OneRing, [&twice[..len]]);
+        let (stream, _) = wire::echo(framing, ROOMY, Layout::OwnBuffer, [&twice[..len]]);
         assert_eq!(stream, Stream { frames: vec![payload.to_vec()], end: CloseReason::Truncated });
     }
 }

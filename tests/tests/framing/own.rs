@@ -120,12 +120,13 @@ fn a_change_of_framing_clears_the_state() {
 
 #[test]
 fn a_faulty_framing_closes_its_connection_and_nothing_else() {
-    let outside = CloseReason::Malformed("the framing named bytes outside its input");
+    let outside = CloseReason::Malformed("the framing named bytes outside its frame");
     let faults = [
         (Decoded::Skip(0), outside),
         (Decoded::Skip(5), outside),
         (Decoded::Frame { payload: 0..0, size: 0 }, outside),
         (Decoded::Frame { payload: 0..5, size: 4 }, outside),
+        (Decoded::Frame { payload: 0..3, size: 2 }, outside),
         (Decoded::Frame { payload: 0..4, size: 4 }, CloseReason::FrameTooLarge),
         (Decoded::Incomplete { need: usize::MAX }, CloseReason::FrameTooLarge),
         (Decoded::Incomplete { need: 0 }, CloseReason::FrameTooLarge),

@@ -15,7 +15,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
-use millpond_core::io::{Backlog, Done, Port};
+use millpond_core::io::{Backlog, Done};
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, IoError};
 use socket2::{Domain, SockAddr, Socket};
@@ -31,7 +31,7 @@ use self::queue::{Joined, Queue};
 use self::wine::{Posting, Wine};
 use super::socket::{self, classify};
 use super::winsock::{Gauge, confirm_read, query, raw, set_option};
-use super::{BySlot, Driver};
+use super::{BySlot, Driver, DriverPort};
 
 const MAX_SLICES: usize = 64;
 
@@ -99,7 +99,7 @@ impl<'m> Iocp<'m> {
         conn: ConnId,
         seq: u16,
         into: Option<Block<'m>>,
-        port: &mut impl Port<'m>,
+        port: &mut impl DriverPort<'m>,
     ) {
         let stream = self.streams.at(conn.slot());
         let joined = match stream.usable() {
@@ -137,7 +137,7 @@ impl<'m> Iocp<'m> {
         &mut self,
         request: Request<'m>,
         result: io::Result<usize>,
-        port: &mut impl Port<'m>,
+        port: &mut impl DriverPort<'m>,
     ) {
         match request {
             Request::Recv { conn, seq, into: None } if result.is_ok() => self.read(conn, seq, port),
@@ -171,13 +171,14 @@ impl<'m> Iocp<'m> {
     }
 
     /// Follows a receive of zero bytes, which ends alike for bytes and for the end of the input.
-    fn read(&mut self, conn: ConnId, seq: u16, port: &mut impl Port<'m>) {
+    fn read(&mut self, conn: ConnId, seq: u16, port: &mut impl DriverPort<'m>) {
         let socket = self.streams.at(conn.slot()).usable();
         let mut block = socket.ok().and_then(|_| port.take_block());
+        let room = block.as_ref().map_or(0, |block| block.len().min(port.receive_limit(conn)));
         let result = match (socket, &mut block) {
             (Err(error), _) => Err(error),
             (_, None) => Err(IoError::NoBuffer),
-            (Ok(Joined { socket, .. }), Some(bytes)) => match { socket }.read(bytes) {
+            (Ok(Joined { socket, .. }), Some(bytes)) => match { socket }.read(&mut bytes[..room]) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     block.into_iter().for_each(|block| port.put_block(block));
                     return self.post_recv(conn, seq, None, port);
@@ -244,7 +245,13 @@ impl<'m> Driver<'m> for Iocp<'m> {
         self.connects.pop()
     }
 
-    fn recv(&mut self, conn: ConnId, seq: u16, into: Option<Block<'m>>, port: &mut impl Port<'m>) {
+    fn recv(
+        &mut self,
+        conn: ConnId,
+        seq: u16,
+        into: Option<Block<'m>>,
+        port: &mut impl DriverPort<'m>,
+    ) {
         match into {
             Some(block) if self.streams.at(conn.slot()).posting != Posting::Together => {
                 self.wine.hold(conn, seq, block);
@@ -254,7 +261,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         }
     }
 
-    fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn send(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let joined = match self.streams.at(conn.slot()).usable() {
             Ok(joined) => joined,
             Err(error) => return port.complete(Done::Send { conn, result: Err(error) }),
@@ -265,7 +272,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
             used += 1;
         }
         self.wine.remind_later();
-        // SAFETY: a port keeps its output in place until the completion, and its memory outlives
+        // SAFETY: a `DriverPort` keeps its output in place until the completion or the drop of
         // this driver, which waits for every request when it is dropped. The array is copied.
         unsafe {
             self.queue.start(joined, Request::Send(conn), |_, record, count| {
@@ -274,7 +281,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         }
     }
 
-    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let stream = self.streams.at(conn.slot());
         self.wine.on_shutdown(stream);
         let result = stream.usable().and_then(|joined| socket::shutdown_write(&joined.socket));
@@ -286,7 +293,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         stream.usable().map(|joined| stream.gauge.backlog(&joined.socket)).unwrap_or_default()
     }
 
-    fn cancel(&mut self, conn: ConnId, _: &mut impl Port<'m>) {
+    fn cancel(&mut self, conn: ConnId, _: &mut impl DriverPort<'m>) {
         self.streams.at(conn.slot()).cancel();
         self.wine.remind_later();
     }
@@ -299,11 +306,11 @@ impl<'m> Driver<'m> for Iocp<'m> {
         self.queue.set_alarm(delay)
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, _: &mut impl Port<'m>) -> io::Result<()> {
+    fn wait(&mut self, timeout: Option<Duration>, _: &mut impl DriverPort<'m>) -> io::Result<()> {
         self.sleep(if self.connects.is_empty() { timeout } else { Some(Duration::ZERO) })
     }
 
-    fn reap(&mut self, port: &mut impl Port<'m>) {
+    fn reap(&mut self, port: &mut impl DriverPort<'m>) {
         // What is started from here, and ends at once, waits for the next turn.
         for _ in 0..self.queue.ended() {
             if let Some((request, result)) = self.queue.pop() {

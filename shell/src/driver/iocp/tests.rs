@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::time::Instant;
 
+use millpond_core::io::Port;
 use millpond_core::pool::{BlockPool, BlockRecord};
 
 use super::*;
@@ -43,6 +44,21 @@ impl Port<'static> for Recorder {
 
     fn complete(&mut self, done: Done<'static>) {
         self.done.push(done);
+    }
+}
+
+// SAFETY: its output is a constant.
+unsafe impl DriverPort<'static> for Recorder {
+    fn receive_limit(&self, _: ConnId) -> usize {
+        usize::MAX
+    }
+
+    fn complete_part(&mut self, _: ConnId, _: Block<'static>, _: usize) -> bool {
+        unreachable!("no receive is a multishot one");
+    }
+
+    fn charge(&mut self, _: usize, _: usize) {
+        unreachable!("a kernel's driver holds no bytes");
     }
 }
 

@@ -9,13 +9,13 @@
 
 use std::time::{Duration, Instant};
 
-use millpond_core::io::Port;
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId};
 use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
 use windows_sys::core::s;
 
 use super::{Iocp, Request, Stream};
+use crate::driver::DriverPort;
 use crate::driver::winsock::has_failed;
 
 const REMIND_EVERY: Duration = Duration::from_millis(250);
@@ -90,7 +90,7 @@ impl<'m> Iocp<'m> {
     }
 
     /// Posts the connection's oldest held receive, once no other is out.
-    pub(super) fn post_held(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    pub(super) fn post_held(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         // On a cancelled connection each ends at once.
         while self.streams.at(conn.slot()).blocks_out == 0 {
             let held = self.wine.held.iter().enumerate().filter(|(_, held)| held.0 == conn);

@@ -9,6 +9,8 @@ mod parker;
 mod provided;
 mod queue;
 mod receive;
+mod request;
+mod stream;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -16,25 +18,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use io_uring::types::Fd;
-use io_uring::{cqueue, opcode, squeue};
-use millpond_core::io::{Backlog, Done, Port};
+use io_uring::{cqueue, opcode};
+use millpond_core::io::{Backlog, Done};
 use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, IoError};
 use rustix::event::{EventfdFlags, eventfd};
 use socket2::{SockAddr, Socket};
 
 use self::listener::Listener;
-use self::provided::{BufferRing, Provided};
+use self::provided::BufferRing;
 use self::queue::Queue;
-use self::receive::{Receiver, Receives};
+use self::receive::{Receives, Ring};
+use self::request::{Kind, outcome};
+use self::stream::Stream;
 use super::alarm::Alarm;
 use super::socket::{self, classify};
 use super::unsent::{Allowance, Allowances};
-use super::{BySlot, Driver, Source, Waker};
+use super::{BySlot, Driver, DriverPort, Source, Waker};
 
 /// A turn with no more completions than this sends with plain system calls. A send in the ring
 /// would end the next wait at once, and cost one more call and turn before we can sleep.
-const FEW: usize = 2;
+const MAX_DIRECT_SENDS: usize = 2;
 
 /// The queue comes first, so that the ring is closed before the buffer ring is freed.
 pub(crate) struct Reactor {
@@ -46,9 +50,9 @@ pub(crate) struct Reactor {
 
 pub(super) struct Uring<'m> {
     reactor: Reactor,
-    provided: Provided<'m>,
     listeners: Vec<Listener>,
     allowances: Allowances,
+    allowance: BySlot<Allowance>,
     streams: BySlot<Stream>,
     receives: Receives<'m>,
     connects: Vec<(ConnId, io::Result<()>)>,
@@ -60,70 +64,6 @@ pub(super) struct Uring<'m> {
     alarmed: bool,
     /// Requests that still have to be cancelled, because the queue was full.
     cancels: Vec<u64>,
-}
-
-#[derive(Default)]
-struct Stream {
-    socket: Option<Socket>,
-    /// The halves of its id, which as one word would pad this to 40 bytes.
-    conn: [u32; 2],
-    receiver: Receiver,
-    /// The socket is in the ring's table of files, under the slot's number.
-    registered: bool,
-    /// A bit for each kind of request that is outstanding.
-    outstanding: u8,
-    /// Its receive stands although the engine is not asking.
-    spared: bool,
-    allowance: Allowance,
-    /// The engine's send waits for the socket to become writable.
-    blocked: bool,
-    cancelled: bool,
-    /// A receive found that the peer has reset it.
-    reset: bool,
-}
-
-/// What a request is for. It takes the place of the engine's number in the request's key.
-#[derive(Clone, Copy)]
-enum Kind {
-    Recv,
-    Standing,
-    Send,
-    Connect,
-    Writable,
-    Hangup,
-    Listener,
-    Wakeup,
-    Cancel,
-}
-
-impl Kind {
-    const ALL: [Self; 9] = [
-        Self::Recv,
-        Self::Standing,
-        Self::Send,
-        Self::Connect,
-        Self::Writable,
-        Self::Hangup,
-        Self::Listener,
-        Self::Wakeup,
-        Self::Cancel,
-    ];
-
-    /// With the generation in it, a late cancel cannot hit the slot's next connection.
-    #[inline]
-    fn key(self, conn: ConnId) -> u64 {
-        ConnId::new(self as u8, conn.slot(), conn.generation()).to_bits()
-    }
-
-    fn numbered(self, number: usize) -> u64 {
-        self.key(ConnId::new(0, number, 0))
-    }
-
-    /// Only the first eight have one.
-    #[inline]
-    fn bit(self) -> u8 {
-        1 << self as u8
-    }
 }
 
 impl Reactor {
@@ -151,9 +91,9 @@ impl<'m> Uring<'m> {
         Ok(Self {
             wakeups_armed: [reactor.queue.watches_notifier(), false],
             reactor,
-            provided: Provided::new(capacity.receive.count),
             listeners: Vec::new(),
             allowances: Allowances::default(),
+            allowance: BySlot::new(capacity),
             streams: BySlot::new(capacity),
             receives: Receives::new(capacity),
             connects: Vec::with_capacity(capacity.connections),
@@ -163,11 +103,11 @@ impl<'m> Uring<'m> {
         })
     }
 
-    fn poll(&mut self, fd: Fd, events: libc::c_short, repeat: bool, key: u64) -> io::Result<()> {
-        let request = opcode::PollAdd::new(fd, events as u32).multi(repeat).build().user_data(key);
-        // SAFETY: a poll points to no memory. If its descriptor were closed before it is
-        // submitted, it would only watch the wrong file until it is cancelled.
-        unsafe { self.reactor.queue.push(&request) }
+    /// The receives, and the rest as they need it.
+    #[inline]
+    fn split(&mut self) -> (&mut Receives<'m>, Ring<'_>) {
+        let Self { reactor: Reactor { queue, buffers, .. }, streams, cancels, receives, .. } = self;
+        (receives, Ring { queue, buffers, streams, cancels })
     }
 
     /// Takes a send's result, which is `None` if it would have blocked.
@@ -176,11 +116,10 @@ impl<'m> Uring<'m> {
         &mut self,
         conn: ConnId,
         result: Option<Result<usize, IoError>>,
-        port: &mut impl Port<'m>,
+        port: &mut impl DriverPort<'m>,
     ) {
-        let stream = self.streams.at(conn.slot());
-        if let (Some(socket), Some(Ok(sent))) = (&stream.socket, result) {
-            self.allowances.count(&mut stream.allowance, socket, sent);
+        if let (Some(socket), Some(Ok(sent))) = (self.streams.at(conn.slot()).socket(), result) {
+            self.allowances.count(self.allowance.at(conn.slot()), socket, sent);
         }
         if let Some(result) = result.or_else(|| self.await_room(conn).err().map(Err)) {
             port.complete(Done::Send { conn, result });
@@ -190,25 +129,17 @@ impl<'m> Uring<'m> {
     /// The poll stays until the connection closes. It is silent while sends do not block.
     fn await_room(&mut self, conn: ConnId) -> Result<(), IoError> {
         let stream = self.streams.at(conn.slot());
-        if stream.cancelled {
+        if stream.is_cancelled() {
             return Err(IoError::Cancelled);
         }
-        if stream.outstanding & Kind::Writable.bit() == 0 {
-            let fd = stream.fd();
-            self.poll(fd, libc::POLLOUT, true, Kind::Writable.key(conn))
-                .map_err(|error| classify(&error))?;
-        }
-        let stream = self.streams.at(conn.slot());
-        stream.outstanding |= Kind::Writable.bit();
-        stream.blocked = true;
-        Ok(())
+        let polled = stream.poll(Kind::Writable, libc::POLLOUT, true, &mut self.reactor.queue);
+        stream.replace_blocked(polled.is_ok());
+        polled.map_err(|error| classify(&error))
     }
 
     /// By key, since a cancel by descriptor searches every request in the ring.
     fn cancel_requests(&mut self, conn: ConnId, kinds: &[Kind]) {
-        let outstanding = self.streams.at(conn.slot()).outstanding;
-        let kinds = kinds.iter().filter(|kind| outstanding & kind.bit() != 0);
-        self.cancels.extend(kinds.map(|kind| kind.key(conn)));
+        self.cancels.extend(self.streams.at(conn.slot()).keys(kinds));
     }
 
     fn push_cancels(&mut self) {
@@ -224,35 +155,26 @@ impl<'m> Uring<'m> {
     }
 
     #[inline]
-    fn on_completion(&mut self, completion: &cqueue::Entry, port: &mut impl Port<'m>) {
-        let (key, flags) = (ConnId::from_bits(completion.user_data()), completion.flags());
-        let kind = Kind::ALL[usize::from(key.engine())];
-        let code = completion.result();
+    fn on_completion(&mut self, completion: &cqueue::Entry, port: &mut impl DriverPort<'m>) {
+        let ((kind, key), code, flags) =
+            (Kind::of(completion.user_data()), completion.result(), completion.flags());
         match kind {
-            Kind::Recv | Kind::Standing => self.on_recv(key, kind, code, flags, port),
+            Kind::Recv | Kind::Multishot => {
+                let (receives, ring) = &mut self.split();
+                receives.on_completion(key.slot(), kind, completion, ring, port);
+            }
             Kind::Send => {
-                let (conn, _) = finished(&mut self.streams, key, kind);
+                let conn = self.streams.at(key.slot()).conn();
                 self.on_sent(conn, (code != -libc::EAGAIN).then(|| outcome(code)), port);
             }
-            Kind::Writable => {
+            // These polls outlive their connection until their cancel arrives.
+            Kind::Writable | Kind::Hangup | Kind::Connect => {
                 let stream = self.streams.at(key.slot());
-                let conn = stream.conn();
-                if conn.generation() != key.generation() {
-                    return;
+                if stream.conn().generation() == key.generation() {
+                    stream.set_outstanding(kind, cqueue::more(flags));
+                    let only_eof = cqueue::more(flags) && code == i32::from(libc::POLLRDHUP);
+                    self.on_poll(key.slot(), kind, only_eof, port);
                 }
-                if !cqueue::more(flags) {
-                    stream.outstanding &= !kind.bit();
-                }
-                let only_eof = cqueue::more(flags) && code == i32::from(libc::POLLRDHUP);
-                if !only_eof && std::mem::take(&mut stream.blocked) {
-                    self.send(conn, port);
-                }
-            }
-            Kind::Hangup => self.on_hangup(key),
-            Kind::Connect => {
-                let (conn, stream) = finished(&mut self.streams, key, kind);
-                let ended = stream.socket.as_ref().and_then(socket::connect_result);
-                self.connects.push((conn, ended.unwrap_or(Err(ErrorKind::Interrupted.into()))));
             }
             Kind::Listener => self.listeners[key.slot()].complete(code, flags),
             Kind::Wakeup => {
@@ -263,51 +185,31 @@ impl<'m> Uring<'m> {
             Kind::Cancel if code < 0 => {
                 let Some(stream) = self.streams.get(key.slot()) else { return };
                 let conn = stream.conn();
-                if stream.cancelled {
-                    self.cancel_requests(conn, &[Kind::Recv, Kind::Standing]);
-                } else if stream.receiver.single_shot {
-                    self.cancel_requests(conn, &[Kind::Standing]);
+                if stream.is_cancelled() {
+                    self.cancel_requests(conn, &[Kind::Recv, Kind::Multishot]);
+                } else if self.receives.is_single_shot(conn) {
+                    self.cancel_requests(conn, &[Kind::Multishot]);
                 }
             }
             Kind::Cancel => {}
         }
     }
-}
 
-#[inline]
-fn outcome(code: i32) -> Result<usize, IoError> {
-    usize::try_from(code).map_err(|_| match -code {
-        libc::ECANCELED => IoError::Cancelled,
-        errno => classify(&io::Error::from_raw_os_error(errno)),
-    })
-}
-
-#[inline]
-fn finished(streams: &mut BySlot<Stream>, key: ConnId, kind: Kind) -> (ConnId, &mut Stream) {
-    let stream = streams.at(key.slot());
-    stream.outstanding &= !kind.bit();
-    (stream.conn(), stream)
-}
-
-impl Stream {
-    #[inline]
-    fn conn(&self) -> ConnId {
-        ConnId::from_bits(bytemuck::cast(self.conn))
-    }
-
-    /// What a receive or a send names the socket by.
-    #[inline]
-    fn target(&self, conn: ConnId) -> (Fd, squeue::Flags) {
-        match self.registered {
-            true => (Fd(conn.slot() as i32), squeue::Flags::FIXED_FILE),
-            false => (self.fd(), squeue::Flags::empty()),
+    fn on_poll(&mut self, slot: usize, kind: Kind, only_eof: bool, port: &mut impl DriverPort<'m>) {
+        let stream = self.streams.at(slot);
+        let conn = stream.conn();
+        match kind {
+            Kind::Hangup => {
+                let (receives, ring) = &mut self.split();
+                receives.on_hangup(conn, ring);
+            }
+            Kind::Connect => {
+                let ended = stream.socket().and_then(socket::connect_result);
+                self.connects.push((conn, ended.unwrap_or(Err(ErrorKind::Interrupted.into()))));
+            }
+            _ if !only_eof && stream.replace_blocked(false) => self.send(conn, port),
+            _ => {}
         }
-    }
-
-    /// A request on -1 fails, as one on a connection without a socket should.
-    #[inline]
-    fn fd(&self) -> Fd {
-        Fd(self.socket.as_ref().map_or(-1, AsRawFd::as_raw_fd))
     }
 }
 
@@ -332,19 +234,20 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     fn attach(&mut self, conn: ConnId, socket: Socket, source: Source) {
-        *self.streams.at(conn.slot()) = Stream {
-            socket: Some(socket),
-            conn: bytemuck::cast(conn.to_bits()),
-            receiver: Receiver::new(source.is_unix),
-            ..Stream::default()
-        };
+        *self.streams.at(conn.slot()) = Stream::new(conn, socket);
+        self.receives.attach(conn, source.is_unix);
     }
 
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
         socket::start_connect(&socket, to)?;
-        self.poll(Fd(socket.as_raw_fd()), libc::POLLOUT, false, Kind::Connect.key(conn))?;
+        self.reactor.queue.push_poll(
+            Fd(socket.as_raw_fd()),
+            libc::POLLOUT,
+            false,
+            Kind::Connect.key(conn),
+        )?;
         self.attach(conn, socket, Source { listener: None, is_unix: to.is_unix() });
-        self.streams.at(conn.slot()).outstanding = Kind::Connect.bit();
+        self.streams.at(conn.slot()).set_outstanding(Kind::Connect, true);
         Ok(())
     }
 
@@ -353,27 +256,30 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     #[inline]
-    fn recv(&mut self, conn: ConnId, seq: u16, into: Option<Block<'m>>, port: &mut impl Port<'m>) {
-        self.start_recv(conn, seq, into, port);
+    fn recv(
+        &mut self,
+        conn: ConnId,
+        seq: u16,
+        into: Option<Block<'m>>,
+        port: &mut impl DriverPort<'m>,
+    ) {
+        let (receives, ring) = &mut self.split();
+        receives.start(conn, seq, into, ring, port);
     }
 
     #[inline]
-    fn send(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
+    fn send(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let stream = self.streams.at(conn.slot());
-        stream.receiver.replied = true;
-        if let Some(socket) = stream.socket.as_ref().filter(|_| self.direct_sends > 0) {
+        self.receives.on_send(conn);
+        if let Some(socket) = stream.socket().filter(|_| self.direct_sends > 0) {
             self.direct_sends -= 1;
             let result = socket::attempt(|| socket::send(socket, port.output(conn)));
             return self.on_sent(conn, result, port);
         }
-        // SAFETY: a port keeps its output in place until the completion, and its memory outlives
-        // this driver, which drains the ring when it is dropped. The socket stays as for a receive.
+        // SAFETY: a `DriverPort` keeps its output in place until the completion or the drop of
+        // this driver, which drains the ring. The socket stays as for a receive.
         match unsafe {
-            self.reactor.queue.push_send(
-                stream.target(conn),
-                port.output(conn),
-                Kind::Send.key(conn),
-            )
+            self.reactor.queue.push_send(stream.target(), port.output(conn), Kind::Send.key(conn))
         } {
             Ok(()) => {}
             Err(error) => port.complete(Done::Send { conn, result: Err(classify(&error)) }),
@@ -381,8 +287,8 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     /// The ring would run this on a kernel thread of its own, although it never blocks.
-    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
-        let socket = self.streams.at(conn.slot()).socket.as_ref();
+    fn shutdown_write(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
+        let socket = self.streams.at(conn.slot()).socket();
         port.complete(Done::ShutdownWrite {
             conn,
             result: socket.map_or(Err(IoError::Reset), socket::shutdown_write),
@@ -390,52 +296,44 @@ impl<'m> Driver<'m> for Uring<'m> {
     }
 
     fn probe(&mut self, conn: ConnId) -> Backlog {
-        let backlog =
-            self.streams.at(conn.slot()).socket.as_ref().map(socket::backlog).unwrap_or_default();
-        Backlog { unread: backlog.unread + self.early_bytes(conn), ..backlog }
+        self.streams.at(conn.slot()).socket().map(socket::backlog).unwrap_or_default()
     }
 
-    fn cancel(&mut self, conn: ConnId, port: &mut impl Port<'m>) {
-        self.cancel_requests(conn, &[Kind::Recv, Kind::Standing, Kind::Connect]);
+    fn cancel(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
+        self.cancel_requests(conn, &[Kind::Recv, Kind::Multishot, Kind::Connect]);
         let stream = self.streams.at(conn.slot());
-        stream.cancelled = true;
-        if std::mem::take(&mut stream.blocked) {
+        stream.cancel();
+        if stream.replace_blocked(false) {
             port.complete(Done::Send { conn, result: Err(IoError::Cancelled) });
         }
     }
 
-    fn release(&mut self, conn: ConnId, reset: bool, port: &mut impl Port<'m>) {
-        self.discard_early(conn, port);
-        self.close(conn, reset);
-        port.complete(Done::Close(conn));
-    }
-
     fn close(&mut self, conn: ConnId, reset: bool) {
-        self.stop_sparing(conn);
-        self.cancel_requests(conn, &[Kind::Standing, Kind::Writable, Kind::Hangup]);
-        let stream = self.streams.at(conn.slot());
-        stream.outstanding = 0;
-        if std::mem::take(&mut stream.registered) {
-            self.reactor.queue.set_file(conn.slot(), Fd(-1));
-        }
-        self.allowances.give_back(&mut stream.allowance);
-        if let Some(socket) = stream.socket.take().filter(|_| reset && !stream.reset) {
-            socket::reset_on_close(&socket);
-        }
+        self.cancel_requests(conn, &[Kind::Writable, Kind::Hangup]);
+        self.allowances.give_back(self.allowance.at(conn.slot()));
+        self.streams.at(conn.slot()).close(reset, &self.reactor.queue);
     }
 
     fn set_alarm(&mut self, delay: Duration) -> bool {
         self.reactor.alarm.set(delay)
     }
 
-    fn wait(&mut self, timeout: Option<Duration>, port: &mut impl Port<'m>) -> io::Result<()> {
-        self.provided.refill(&mut self.reactor.buffers, port);
-        self.stand_down();
+    fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        port: &mut impl DriverPort<'m>,
+    ) -> io::Result<()> {
+        let (receives, ring) = &mut self.split();
+        receives.before_wait(ring, port);
         self.push_cancels();
         let wakeups = [self.reactor.notifier.as_raw_fd(), self.reactor.alarm.fd()];
         for (number, fd) in wakeups.into_iter().enumerate() {
             self.wakeups_armed[number] = self.wakeups_armed[number]
-                || self.poll(Fd(fd), libc::POLLIN, true, Kind::Wakeup.numbered(number)).is_ok();
+                || self
+                    .reactor
+                    .queue
+                    .push_poll(Fd(fd), libc::POLLIN, true, Kind::Wakeup.numbered(number))
+                    .is_ok();
         }
         let idle = !std::mem::take(&mut self.alarmed)
             && self.wakeups_armed == [true; 2]
@@ -445,15 +343,16 @@ impl<'m> Driver<'m> for Uring<'m> {
         self.reactor.queue.wait(if idle { timeout } else { Some(Duration::ZERO) })
     }
 
-    fn reap(&mut self, port: &mut impl Port<'m>) {
+    fn reap(&mut self, port: &mut impl DriverPort<'m>) {
         let mut reaped = 0;
         while let Some(completion) = self.reactor.queue.pop() {
             self.on_completion(&completion, port);
             reaped += 1;
         }
-        self.direct_sends = if reaped <= FEW { FEW } else { 0 };
+        self.direct_sends = if reaped <= MAX_DIRECT_SENDS { MAX_DIRECT_SENDS } else { 0 };
         if self.receives.are_starved() {
-            self.feed_starved(port);
+            let (receives, ring) = &mut self.split();
+            receives.feed_starved(ring, port);
         }
     }
 }
@@ -461,15 +360,11 @@ impl<'m> Driver<'m> for Uring<'m> {
 impl Drop for Uring<'_> {
     fn drop(&mut self) {
         self.reactor.queue.drain(|completion| {
-            let key = ConnId::from_bits(completion.user_data());
-            if key.engine() == Kind::Listener as u8 {
+            if let (Kind::Listener, key) = Kind::of(completion.user_data()) {
                 self.listeners[key.slot()].complete(completion.result(), completion.flags());
             }
         });
         // Any that are left belong to a thread that failed, and their output is lost.
-        self.streams
-            .iter()
-            .filter_map(|stream| stream.socket.as_ref())
-            .for_each(socket::reset_on_close);
+        self.streams.iter().filter_map(|stream| stream.socket()).for_each(socket::reset_on_close);
     }
 }

@@ -99,6 +99,20 @@ impl Queue {
         Ok(())
     }
 
+    /// Queues a poll for `events`, which with `repeat` goes on until it is cancelled.
+    pub fn push_poll(
+        &mut self,
+        fd: Fd,
+        events: libc::c_short,
+        repeat: bool,
+        key: u64,
+    ) -> io::Result<()> {
+        let request = opcode::PollAdd::new(fd, events as u32).multi(repeat).build().user_data(key);
+        // SAFETY: a poll points to no memory. If its descriptor were closed before it is
+        // submitted, it would only watch the wrong file until it is cancelled.
+        unsafe { self.push(&request) }
+    }
+
     /// Queues a send of the first slices of `output`, which fails with `EAGAIN` rather than wait.
     ///
     /// # Safety

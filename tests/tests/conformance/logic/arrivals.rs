@@ -93,8 +93,9 @@ fn input_behind_an_abort_never_reaches_the_next_client(setup: Setup) {
         (0..8).for_each(|_| _ = client.write_all(&framed(b"stale")));
     }
     server.closes(200);
+    // Half of them are in stock with the kernel.
     let blocks = server.handle.metrics().receive;
-    assert!(blocks.peak < blocks.capacity / 2, "receive blocks were lost: {blocks:?}");
+    assert!(blocks.peak < blocks.capacity * 2 / 3, "receive blocks were lost: {blocks:?}");
 }
 
 fn large_frame_after_small_ones_arrives_whole(setup: Setup) {

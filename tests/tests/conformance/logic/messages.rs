@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use millpond::{CloseReason, Conn, ConnId, Error, Handle, Handler};
+use millpond::{Builder, CloseReason, Conn, ConnId, Error, Handle, Handler};
 
 use super::gate::Gate;
 use super::{Outcome, assert_sequence, number_of, numbered, pipeline};
@@ -64,9 +64,14 @@ fn paused_worker_answers_from_messages_after_the_peers_eof(setup: Setup) {
     answer_later(setup, setup.builder().workers(2));
 }
 
+/// With this memory, each I/O thread can hold 4,096 messages.
+fn few_messages(setup: Setup) -> Builder<u64> {
+    setup.builder().max_frame(1024).memory(setup.io_threads * (8 << 20)).workers(1).messages()
+}
+
 /// A server, and a client whose job waits at the gate.
 fn blocked_on_a_worker(setup: Setup, gate: &Gate) -> (TestServer<u64>, Client, ConnId) {
-    let server = setup.serve(setup.builder().workers(1).messages(), Courier(gate.echo()));
+    let server = setup.serve(few_messages(setup), Courier(gate.echo()));
     let (mut client, conn) = server.connect_with_id();
     client.send(b"job");
     gate.await_arrivals(1);
@@ -109,7 +114,7 @@ fn messages_for_a_blocked_connection_hold_up_no_frames(setup: Setup) {
 }
 
 fn worker_that_posts_to_itself_is_refused_and_not_deadlocked(setup: Setup) {
-    let server = setup.bind(setup.builder().workers(1).messages::<u64>());
+    let server = setup.bind(few_messages(setup));
     let handle = server.handle();
     let flood = move |conn: &mut Conn, _: &[u8]| {
         let posted = (0..).find(|&number| handle.post(conn.id(), number) == Err(Error::Full));
@@ -117,8 +122,8 @@ fn worker_that_posts_to_itself_is_refused_and_not_deadlocked(setup: Setup) {
     };
     let server = setup.spawn(server, Courier(flood));
     let mut client = server.connect();
-    assert_eq!(number_of(&client.ask(b"go")), 1024);
-    assert_sequence(&mut client, 1024, 8);
+    assert_eq!(number_of(&client.ask(b"go")), 4096);
+    assert_sequence(&mut client, 4096, 8);
 }
 
 fn posts_beyond_the_limit_wait_and_keep_their_order(setup: Setup) {

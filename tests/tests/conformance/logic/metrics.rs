@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 use std::io::Write;
+use std::time::Duration;
 
-use millpond::Conn;
+use millpond::{Conn, Context, Error, Handler};
 
 use super::gate::Gate;
 use super::{InGroup, pipeline};
@@ -12,6 +13,7 @@ use crate::harness::{Setup, eventually};
 every_driver! {
     metrics_count_traffic_closes_and_pool_peaks,
     metrics_show_workers_and_their_queue_in_prometheus_format,
+    a_panic_in_the_tick_is_counted,
 }
 
 fn metrics_count_traffic_closes_and_pool_peaks(setup: Setup) {
@@ -64,9 +66,37 @@ fn metrics_show_workers_and_their_queue_in_prometheus_format(setup: Setup) {
             ["#", "TYPE", name, "counter" | "gauge"] => family = name,
             [name, value] => {
                 assert_eq!(name.split('{').next(), Some(family));
+                let in_bytes = ["pages", "input", "output", "receive"]
+                    .iter()
+                    .any(|pool| name.contains(&format!("pool=\"{pool}\"")));
+                assert_eq!(family.ends_with("_bytes"), in_bytes, "{line} is in the wrong unit");
                 assert!(series.insert(name) && value.parse::<u64>().is_ok(), "{line}");
             }
             _ => panic!("{line}"),
         }
     }
+}
+
+fn a_panic_in_the_tick_is_counted(setup: Setup) {
+    struct BrokenTick;
+
+    impl Handler for BrokenTick {
+        type Session = ();
+
+        fn frame(&self, conn: &mut Conn, (): &mut (), frame: &[u8]) -> Result<(), Error> {
+            conn.send(frame)
+        }
+
+        fn tick(&self, _: &mut Context) {
+            // Unlike `panic!`, this prints nothing.
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+
+    let server = setup.serve(setup.builder().tick(Duration::from_millis(10)), BrokenTick);
+    eventually("two ticks have panicked", || server.handle.metrics().panics >= 2);
+    assert!(!server.handle.metrics().to_string().contains("\nmillpond_panics_total 0\n"));
+    let mut client = server.connect();
+    client.send(b"alive");
+    assert_eq!(client.recv(), b"alive");
 }

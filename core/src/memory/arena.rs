@@ -1,0 +1,50 @@
+//! Cuts the engine's tables from the words that it was lent.
+
+use bytemuck::Pod;
+
+/// The words that are not cut yet. Its methods are inlined, so that static sizes cost no code.
+pub(crate) struct Arena<'m>(&'m mut [u64]);
+
+impl<'m> Arena<'m> {
+    pub fn new(words: &'m mut [u64]) -> Self {
+        Self(words)
+    }
+
+    /// A table whose items are set when they are first used.
+    #[inline(always)]
+    pub fn table<T: Pod>(&mut self, count: usize) -> &'m mut [T] {
+        let bytes = bytemuck::cast_slice_mut::<_, u8>(cut(&mut self.0, words::<T>(count)));
+        bytemuck::cast_slice_mut(&mut bytes[..count * size_of::<T>()])
+    }
+
+    /// A table of zeros. Reading a fresh page leaves it out of resident memory; writing would not.
+    #[inline(always)]
+    pub fn zeroed<T: Pod>(&mut self, count: usize) -> &'m mut [T] {
+        self.0
+            .iter_mut()
+            .take(words::<T>(count))
+            .filter(|word| **word != 0)
+            .for_each(|word| *word = 0);
+        self.table(count)
+    }
+
+    /// `len` bytes from the next multiple of `alignment`, which is a power of two. They take
+    /// `len + alignment - 1` bytes of the arena.
+    #[inline(always)]
+    pub fn bytes(&mut self, len: usize, alignment: usize) -> &'m mut [u8] {
+        let bytes = self.table::<u8>(len + alignment - 1);
+        let padding = bytes.as_ptr().addr().wrapping_neg() & (alignment - 1);
+        &mut bytes[padding..][..len]
+    }
+}
+
+/// The words that `count` items take.
+pub(crate) const fn words<T>(count: usize) -> usize {
+    (size_of::<T>() * count).div_ceil(size_of::<u64>())
+}
+
+/// Splits `count` items off the front of `items`.
+#[inline(always)]
+pub(crate) fn cut<'m, T>(items: &mut &'m mut [T], count: usize) -> &'m mut [T] {
+    items.split_off_mut(..count).expect("the storage is shorter than its capacity says")
+}
