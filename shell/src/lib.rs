@@ -16,7 +16,10 @@
 
 #[allow(unsafe_code)]
 mod driver;
+mod error;
+mod log;
 pub mod pool;
+mod runtime;
 mod server;
 mod storage;
 mod sync;
@@ -36,7 +39,8 @@ pub use millpond_core::{
 };
 #[doc(inline)]
 pub use millpond_db as db;
-pub use server::{Builder, Handle, Listener, MemoryBudget, Metrics, Running, Server};
+pub use runtime::MemoryBudget;
+pub use server::{Builder, Handle, Listener, Metrics, Running, Server};
 pub use storage::HeapStorage;
 #[cfg(feature = "tls")]
 pub use {rustls, tls::Tls};

@@ -17,11 +17,12 @@ use socket2::{SockAddr, SockRef, Socket};
 
 #[cfg(any(target_os = "linux", windows))]
 use super::alarm::Alarm;
+use super::by_slot::Key;
 use super::socket::{self, attempt, classify};
 use super::unsent::{Allowance, Allowances};
 #[cfg(windows)]
 use super::winsock::{Gauge, confirm_read};
-use super::{BySlot, Driver, DriverPort, Key, Source, Waker};
+use super::{BySlot, Driver, DriverPort, Source, Waker};
 
 const WAKER: Token = Token(usize::MAX);
 const FIRST_LISTENER: usize = ConnId::MAX_SLOTS;
@@ -233,7 +234,7 @@ impl<'m> Driver<'m> for Poll<'m> {
         }
     }
 
-    fn close(&mut self, conn: ConnId, reset: bool) {
+    fn close_socket(&mut self, conn: ConnId, reset: bool) {
         let stream = self.streams.at(conn.slot());
         if reset {
             stream.with_socket(socket::reset_on_close);

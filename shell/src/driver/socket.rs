@@ -185,6 +185,8 @@ pub(super) fn backlog(socket: &Socket) -> Backlog {
         libc::ioctl(fd, libc::FIONREAD, &raw mut unread);
         #[cfg(target_os = "linux")]
         libc::ioctl(fd, libc::TIOCOUTQ, &raw mut unacked);
+        #[cfg(target_os = "freebsd")]
+        libc::ioctl(fd, libc::FIONWRITE, &raw mut unacked);
         #[cfg(target_vendor = "apple")]
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NWRITE, (&raw mut unacked).cast(), &mut 4);
     }

@@ -1,8 +1,11 @@
 //! What the drivers promise about their alarms.
 
-use std::time::Instant;
+use std::io;
+use std::time::{Duration, Instant};
 
-use millpond_core::io::Port;
+use millpond_core::io::{Done, Port};
+use millpond_core::pool::Block;
+use millpond_core::{Capacity, ConnId};
 
 use super::*;
 

@@ -9,10 +9,10 @@ use socket2::Socket;
 pub(super) const USUAL: u32 = 256 * 1024;
 #[cfg(target_os = "linux")]
 const RAISED: u32 = 2 * 1024 * 1024;
-/// For each I/O thread.
-const MOST_RAISED: u8 = 32;
+/// The most sockets of one I/O thread that have the higher limit.
+const MAX_RAISED: u8 = 32;
 /// This many sends of half the usual limit are more than the kernel holds for a peer.
-const PROOF: u8 = 32;
+const SENDS_TO_RAISE: u8 = 32;
 
 /// The sockets of one thread that have the higher limit.
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(super) struct Allowances {
     raised: u8,
 }
 
-/// One socket's large sends, as far as the [`PROOF`]. With that many it has the higher limit.
+/// One socket's large sends, up to [`SENDS_TO_RAISE`], when it gets the higher limit.
 #[derive(Default)]
 pub(super) struct Allowance(u8);
 
@@ -28,9 +28,9 @@ impl Allowances {
     /// Notes that the kernel took `sent` bytes in one call.
     #[inline]
     pub fn count(&mut self, own: &mut Allowance, socket: &Socket, sent: usize) {
-        if sent >= USUAL as usize / 2 && own.0 < PROOF && self.raised < MOST_RAISED {
+        if sent >= USUAL as usize / 2 && own.0 < SENDS_TO_RAISE && self.raised < MAX_RAISED {
             own.0 += 1;
-            if own.0 == PROOF {
+            if own.0 == SENDS_TO_RAISE {
                 if raise(socket) { self.raised += 1 } else { own.0 = 0 }
             }
         }
@@ -39,11 +39,11 @@ impl Allowances {
     /// Notes that a socket is closed.
     #[inline]
     pub fn give_back(&mut self, own: &mut Allowance) {
-        self.raised -= u8::from(std::mem::take(&mut own.0) == PROOF);
+        self.raised -= u8::from(std::mem::take(&mut own.0) == SENDS_TO_RAISE);
     }
 }
 
-/// It fails on a Unix socket, which has no such limit.
+/// Raising fails on a Unix socket, which has no such limit.
 #[cfg(target_os = "linux")]
 fn raise(socket: &Socket) -> bool {
     socket.set_tcp_notsent_lowat(RAISED).is_ok()

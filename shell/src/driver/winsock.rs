@@ -7,10 +7,12 @@ use std::ptr::null_mut;
 use millpond_core::io::Backlog;
 use socket2::Socket;
 use windows_sys::Win32::Networking::WinSock::{
-    FIONREAD, POLLERR, POLLRDNORM, SIO_TCP_INFO, SO_EXCLUSIVEADDRUSE, SOCKET, SOL_SOCKET,
-    TCP_INFO_v0, TCPSTATE_CLOSED, TCPSTATE_CLOSING, TCPSTATE_FIN_WAIT_1, TCPSTATE_FIN_WAIT_2,
-    TCPSTATE_LAST_ACK, TCPSTATE_TIME_WAIT, WSAIoctl, WSAPOLLFD, WSAPoll, ioctlsocket, setsockopt,
+    FIONREAD, POLLERR, POLLRDNORM, SIO_GET_EXTENSION_FUNCTION_POINTER, SIO_TCP_INFO,
+    SO_EXCLUSIVEADDRUSE, SOCKET, SOL_SOCKET, TCP_INFO_v0, TCPSTATE_CLOSED, TCPSTATE_CLOSING,
+    TCPSTATE_FIN_WAIT_1, TCPSTATE_FIN_WAIT_2, TCPSTATE_LAST_ACK, TCPSTATE_TIME_WAIT, WSAIoctl,
+    WSAPOLLFD, WSAPoll, ioctlsocket, setsockopt,
 };
+use windows_sys::core::GUID;
 
 /// Winsock buffers the whole of a send, however large, or else keeps it pending. Either way
 /// nothing more is reported until the peer has read about as much.
@@ -28,7 +30,7 @@ impl Gauge {
     pub fn new(socket: &Socket) -> Self {
         // Before Windows 10 1703, and under Wine, a finished send is the only sign of progress.
         if tcp_info(socket).is_err() {
-            // It fails only if the peer has gone, which the first receive will report.
+            // The call fails only if the peer has gone, which the first receive will report.
             let _ = socket.set_send_buffer_size(MAX_SEND);
         }
         Self::default()
@@ -129,6 +131,15 @@ fn unacked(written: u64, info: &TCP_INFO_v0) -> usize {
         TCPSTATE_FIN_WAIT_1 | TCPSTATE_CLOSING | TCPSTATE_LAST_ACK => estimate.max(1),
         _ => estimate,
     }
+}
+
+/// Looks up one of the functions that belong to a socket's provider.
+///
+/// # Safety
+/// `F` must be the `LPFN_` type of the function that `name` identifies.
+pub(super) unsafe fn extension<F: Default>(socket: &Socket, name: GUID) -> io::Result<F> {
+    // SAFETY: the request takes a GUID, and answers with that function's address.
+    unsafe { query(socket, SIO_GET_EXTENSION_FUNCTION_POINTER, name) }
 }
 
 #[cfg(test)]

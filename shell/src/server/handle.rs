@@ -1,6 +1,5 @@
 //! Reaching a server from any thread.
 
-use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,13 +7,8 @@ use std::sync::Arc;
 use millpond_core::cluster::{Cluster, Command, Directory, Lag, accept};
 use millpond_core::{ConnId, Error};
 
-use super::inbox::Sender;
-use super::{Metrics, Shared};
-
-thread_local! {
-    /// The address of the server whose hooks this thread runs, and whether it is an I/O thread.
-    static ROLE: Cell<(usize, bool)> = const { Cell::new((0, false)) };
-}
+use super::metrics::Metrics;
+use crate::runtime::{Sender, Shared, Stop, role};
 
 /// A cheap, cloneable way to reach a server from any thread.
 ///
@@ -37,11 +31,6 @@ thread_local! {
 /// ```
 pub struct Handle<M = ()> {
     shared: Arc<Shared<M>>,
-}
-
-/// Marks the calling thread as one that runs this server's hooks.
-pub(super) fn enter<M>(shared: &Shared<M>, io_thread: bool) {
-    ROLE.set((std::ptr::from_ref(shared).addr(), io_thread));
 }
 
 impl<M> Handle<M> {
@@ -92,7 +81,7 @@ impl<M> Handle<M> {
     /// workers, since it might be waiting for itself.
     pub fn post(&self, to: ConnId, message: M) -> Result<(), Error> {
         let mut message = Some(message);
-        let inbox = || self.shared.inboxes[usize::from(to.engine())].lock();
+        let inbox = || self.shared.inboxes()[usize::from(to.engine())].lock();
         self.waiting(|| match self.submit(Command::Message(to), &mut message, Sender::Waits) {
             full @ Err(Error::Full) if self.is_in_hook() && inbox().waits_for_workers() => Ok(full),
             result => result.map(Ok),
@@ -109,7 +98,7 @@ impl<M> Handle<M> {
 
     /// The open connections. Those that come or go meanwhile may or may not be among them.
     pub fn connections(&self) -> impl Iterator<Item = ConnId> {
-        let directory = &self.shared.directory;
+        let directory = self.shared.directory();
         std::iter::successors(directory.next_connection(None), |&conn| {
             directory.next_connection(Some(conn))
         })
@@ -117,12 +106,12 @@ impl<M> Handle<M> {
 
     /// How many connections are open.
     pub fn connection_count(&self) -> usize {
-        self.shared.directory.connection_count()
+        self.shared.directory().connection_count()
     }
 
     /// How many members `group` has.
     pub fn group_len(&self, group: u64) -> usize {
-        self.shared.directory.group_len(group)
+        self.shared.directory().group_len(group)
     }
 
     /// The server's counters and gauges, as of each I/O thread's last turn.
@@ -133,7 +122,12 @@ impl<M> Handle<M> {
     /// Starts a graceful stop, and returns at once. The listeners close. Each connection finishes
     /// the frames that it has, gets its replies and closes, or is reset when the grace ends.
     pub fn stop(&self) {
-        self.shared.directory.stop();
+        self.shared.directory().stop(Stop::Graceful);
+    }
+
+    /// Starts a stop with no grace, or ends the grace of one that has begun.
+    pub(super) fn stop_now(&self) {
+        self.shared.directory().stop(Stop::Now);
     }
 
     pub(super) fn new(shared: Arc<Shared<M>>) -> Self {
@@ -141,7 +135,7 @@ impl<M> Handle<M> {
     }
 
     pub(super) fn is_in_hook(&self) -> bool {
-        ROLE.get().0 == Arc::as_ptr(&self.shared).addr()
+        role::runs_hooks_of(&self.shared)
     }
 
     fn try_submit(&self, command: Command<'_>) -> Result<(), Error> {
@@ -155,8 +149,8 @@ impl<M> Handle<M> {
         message: &mut Option<M>,
         sender: Sender,
     ) -> Result<(), Error> {
-        let directory = &self.shared.directory;
-        accept(directory, &command, self.shared.settings.max_frame)?;
+        let directory = self.shared.directory();
+        accept(directory, &command, self.shared.settings().max_frame)?;
         if let Command::Broadcast(broadcast) = command {
             let refused_at = if sender == Sender::Waits { Lag::AtLimit } else { Lag::OverLimit };
             if directory.any_at_limit()
@@ -166,35 +160,35 @@ impl<M> Handle<M> {
             }
         }
         let engine = command.addressee().map(|to| usize::from(to.engine()));
-        let lanes = engine.map_or(0..directory.lanes.len(), |lane| lane..lane + 1);
-        self.push(lanes.clone(), &command, message, sender)?;
-        directory.lanes[lanes].iter().for_each(|lane| lane.bell.ring());
+        let shards = engine.map_or(0..directory.shards().len(), |shard| shard..shard + 1);
+        self.push(shards.clone(), &command, message, sender)?;
+        shards.for_each(|shard| directory.notify(shard));
         Ok(())
     }
 
     /// Locks these inboxes in order, and pushes only once all have room.
     fn push(
         &self,
-        mut lanes: Range<usize>,
+        mut shards: Range<usize>,
         command: &Command<'_>,
         message: &mut Option<M>,
         sender: Sender,
     ) -> Result<(), Error> {
-        let Some(lane) = lanes.next() else { return Ok(()) };
-        let mut queue = self.shared.inboxes[lane].lock();
+        let Some(shard) = shards.next() else { return Ok(()) };
+        let mut queue = self.shared.inboxes()[shard].lock();
         queue.check_room(command, sender)?;
-        self.push(lanes, command, message, sender)?;
+        self.push(shards, command, message, sender)?;
         queue.push(command, message.take());
         Ok(())
     }
 
     fn waiting<T>(&self, mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-        if ROLE.get().1 {
+        if role::is_io_thread() {
             return Err(Error::Unsupported("an I/O thread cannot wait; use the try_ form"));
         }
         // An I/O thread that fails leaves its connections' last statuses behind.
-        let is_gone = || self.shared.inboxes.iter().all(|inbox| inbox.lock().is_closed());
-        self.shared.directory.room.until(|| match attempt() {
+        let is_gone = || self.shared.inboxes().iter().all(|inbox| inbox.lock().is_closed());
+        self.shared.directory().room().until(|| match attempt() {
             Err(Error::Full) => is_gone().then_some(Err(Error::Closed)),
             result => Some(result),
         })

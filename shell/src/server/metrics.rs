@@ -6,8 +6,7 @@ use millpond_core::CloseReason;
 use millpond_core::cluster::Directory;
 use millpond_core::pool::Usage;
 
-use super::Shared;
-use crate::sync::lock;
+use crate::runtime::Shared;
 use crate::workers;
 
 /// A snapshot from [`Handle::metrics`](crate::Handle::metrics). It displays in Prometheus's text
@@ -48,9 +47,9 @@ pub struct Metrics {
     /// Bytes of the pages that hold waiting input and output. What jobs and TLS hold counts as
     /// used, but not towards the peak.
     pub pages: Usage,
-    /// Those of them that hold input. Their capacity is that of all the pages.
+    /// Bytes of the pages that hold input. Their capacity is that of all the pages.
     pub rings: Usage,
-    /// Those of them that hold output, likewise.
+    /// Bytes of the pages that hold output. Their capacity is that of all the pages.
     pub output: Usage,
     /// Timers.
     pub timers: Usage,
@@ -76,15 +75,15 @@ impl Metrics {
             total.capacity += usage.capacity * unit;
         }
 
-        let directory = &shared.directory;
+        let directory = shared.directory();
         let mut all = Self {
             connections: directory.connection_count(),
-            refused: directory.addresses.as_ref().map_or(0, |addresses| addresses.refused()),
-            workers: directory.workers.read(),
+            refused: directory.addresses().map_or(0, |addresses| addresses.refused()),
+            workers: directory.worker_gauges().read(),
             ..Self::default()
         };
-        for (lane, plan) in directory.lanes.iter().zip(&shared.plan.lanes) {
-            let (stats, capacity) = (*lock(&lane.stats), &plan.capacity);
+        for (shard, plan) in directory.shards().iter().zip(shared.plan().shards()) {
+            let (stats, capacity) = (shard.stats(), &plan.capacity);
             all.opened += stats.counters.opened;
             all.frames += stats.counters.frames;
             all.received_bytes += stats.counters.received_bytes;

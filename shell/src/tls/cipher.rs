@@ -16,7 +16,7 @@ const RECORD_PAYLOAD: usize = 16 * 1024;
 /// More than any cipher suite adds to a record.
 const RECORD_OVERHEAD: usize = 32;
 /// A largest handshake message, and the start of another record.
-const MOST_UNFINISHED: usize = 64 * 1024 + RECORD_PAYLOAD;
+const MAX_UNFINISHED: usize = 64 * 1024 + RECORD_PAYLOAD;
 /// A slice this long gets records of its own. Shorter ones are gathered, to share one.
 const GATHER_BELOW: usize = 4096;
 
@@ -71,7 +71,7 @@ impl Cipher {
                         this.unfinished = joined;
                     }
                 }
-                if this.unfinished.len() > MOST_UNFINISHED {
+                if this.unfinished.len() > MAX_UNFINISHED {
                     return Err(Error::General("a handshake message is too long".into()));
                 }
             }

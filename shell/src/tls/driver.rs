@@ -9,7 +9,7 @@ use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, Instant};
 use socket2::{SockAddr, Socket};
 
-use super::Tls;
+use super::config::Tls;
 use super::link::{Common, Link, Next};
 use crate::driver::{BySlot, Driver, DriverPort, Source};
 
@@ -30,16 +30,16 @@ pub(crate) struct Secured<'m, D> {
 
 struct Links<'m> {
     by_slot: BySlot<Option<Box<Entry<'m>>>>,
-    /// Those that may have something to do.
+    /// The links that may have something to do.
     touched: Vec<ConnId>,
     common: Common,
 }
 
 struct Entry<'m> {
     link: Link<'m>,
-    /// Its place in the deadlines.
+    /// The link's place in the deadlines.
     listed: Option<Instant>,
-    /// The bytes that are charged to the budget for it.
+    /// The bytes that are charged to the budget for the link.
     charged: usize,
 }
 
@@ -79,8 +79,8 @@ impl<'m, D: Driver<'m>> Secured<'m, D> {
             let next = entry.link.next(common, engine);
             let held = if matches!(next, Next::Close { .. }) { 0 } else { entry.link.held() };
             engine.charge(mem::replace(&mut entry.charged, held), held);
-            if entry.listed != entry.link.deadline {
-                if let Some(old) = mem::replace(&mut entry.listed, entry.link.deadline) {
+            if entry.listed != entry.link.deadline() {
+                if let Some(old) = mem::replace(&mut entry.listed, entry.link.deadline()) {
                     self.deadlines.remove(&(old, conn));
                 }
                 self.deadlines.extend(entry.listed.map(|new| (new, conn)));
@@ -96,7 +96,7 @@ impl<'m, D: Driver<'m>> Secured<'m, D> {
                 Next::Cancel => self.inner.cancel(conn, port),
                 Next::Close { reset } => {
                     *port.links.by_slot.at(conn.slot()) = None;
-                    self.inner.release(conn, reset, port);
+                    self.inner.close(conn, reset, port);
                 }
                 Next::Retry => self.retries.push(conn),
                 Next::Rest => {}
@@ -187,14 +187,14 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
         self.settle(port);
     }
 
-    fn close(&mut self, conn: ConnId, reset: bool) {
-        self.inner.close(conn, reset);
+    fn close_socket(&mut self, conn: ConnId, reset: bool) {
+        self.inner.close_socket(conn, reset);
     }
 
-    fn release(&mut self, conn: ConnId, reset: bool, port: &mut impl DriverPort<'m>) {
+    fn close(&mut self, conn: ConnId, reset: bool, port: &mut impl DriverPort<'m>) {
         match self.links.touch(conn) {
             Some(link) => link.close(reset),
-            None => self.inner.release(conn, reset, &mut self.links.before(port)),
+            None => self.inner.close(conn, reset, &mut self.links.before(port)),
         }
         self.settle(port);
     }
@@ -219,7 +219,7 @@ impl<'m, D: Driver<'m>> Driver<'m> for Secured<'m, D> {
 
     fn reap(&mut self, port: &mut impl DriverPort<'m>) {
         let now = self.now();
-        self.links.common.now = now;
+        self.links.common.set_now(now);
         for conn in self.retries.drain(..) {
             self.links.touch(conn).into_iter().for_each(Link::on_retry);
         }
@@ -255,7 +255,7 @@ fn find<'a, 'm>(
     by_slot: &'a mut BySlot<Option<Box<Entry<'m>>>>,
     conn: ConnId,
 ) -> Option<&'a mut Entry<'m>> {
-    by_slot.get(conn.slot())?.as_deref_mut().filter(|entry| entry.link.conn == conn)
+    by_slot.get(conn.slot())?.as_deref_mut().filter(|entry| entry.link.conn() == conn)
 }
 
 // SAFETY: a link's unsent ciphertext is on the heap. The link neither changes nor drops it while
@@ -307,7 +307,7 @@ impl<'m, P: Port<'m>> Port<'m> for Ciphertext<'_, 'm, P> {
         let Some(Entry { link, .. }) = find(by_slot, done.conn()) else {
             return engine.complete(done);
         };
-        touched.push(link.conn);
+        touched.push(link.conn());
         match done {
             Done::Recv { block, result, .. } => link.on_recv(block, result, common, engine),
             Done::Send { result, .. } => link.on_sent(result, common, engine),

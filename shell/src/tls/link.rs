@@ -12,26 +12,26 @@ use millpond_core::io::{Backlog, Done, PROGRESS, Port};
 use millpond_core::pool::Block;
 use millpond_core::{ConnId, Instant, IoError};
 
-use super::{Cipher, Tls};
+use super::cipher::Cipher;
+use super::config::Tls;
 
-/// The plaintext that is encrypted for one send. Under a client's batch, it would cost a second.
-const MOST_PER_SEND: usize = 128 * 1024;
-/// Reading a record through a smaller part of the engine's ring would take too many calls.
-const SMALLEST_LANDING: usize = 512;
+/// The most plaintext for one send. A limit below a client's batch would cost a second send.
+const MAX_PER_SEND: usize = 128 * 1024;
+/// Reading a record through a smaller part of the connection's own buffer would take too many calls.
+const MIN_LANDING: usize = 512;
 /// How long an alert may wait for room in the socket.
 const ALERT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a stopping server waits for a handshake.
 const HANDSHAKE_WHEN_STOPPING: Duration = Duration::from_secs(1);
-const MOST_SPARES: usize = 32;
-/// The allocator is quick with less than this. More may go back to the kernel when it is freed.
-const SPARE_FROM: usize = 16 * 1024;
+const MAX_SPARES: usize = 32;
+/// Buffers from this size on are reused, since freeing one may give its memory back to the kernel.
+const MIN_SPARE_BYTES: usize = 16 * 1024;
 
 pub(super) struct Link<'m> {
-    pub conn: ConnId,
+    conn: ConnId,
     cipher: Cipher,
-    state: State,
-    /// For the handshake, the rest of a record, or an alert.
-    pub deadline: Option<Instant>,
+    state: LinkState,
+    deadline: Option<Instant>,
     input: Input<'m>,
     output: Output,
     /// The inner driver was told to cancel, so nothing more is started.
@@ -56,7 +56,7 @@ pub(super) enum Next<'m> {
 
 /// What one thread's links share.
 pub(super) struct Common {
-    pub now: Instant,
+    now: Instant,
     frame_timeout: Duration,
     /// Plaintext, during one call.
     plain: Vec<u8>,
@@ -65,7 +65,7 @@ pub(super) struct Common {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum LinkState {
     Handshaking,
     Open,
     /// The peer broke the protocol. The engine is told once the peer has been.
@@ -90,7 +90,7 @@ struct Input<'m> {
     starved: bool,
     /// Bytes of an unfinished record, since they last amounted to progress.
     trickled: usize,
-    /// They did, and the engine has not heard of it.
+    /// An unfinished record made progress, and the engine has not heard of it.
     progressed: bool,
 }
 
@@ -119,7 +119,7 @@ struct Output {
 enum Request {
     Send,
     Shutdown,
-    /// The same, once its close_notify is queued.
+    /// A shutdown whose close_notify is queued.
     Notified,
 }
 
@@ -127,14 +127,25 @@ impl<'m> Link<'m> {
     pub fn new(conn: ConnId, tls: &Tls, now: Instant) -> Self {
         Self {
             conn,
-            cipher: Cipher::new(&tls.config).expect("the settings were checked"),
-            state: State::Handshaking,
-            deadline: Some(now + tls.handshake_timeout),
+            cipher: tls.new_cipher(),
+            state: LinkState::Handshaking,
+            deadline: Some(tls.handshake_deadline(now)),
             input: Input::default(),
             output: Output::default(),
             cancelled: false,
             alerted: false,
         }
+    }
+
+    #[inline]
+    pub fn conn(&self) -> ConnId {
+        self.conn
+    }
+
+    /// When the handshake, the rest of a record, or an alert is overdue.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 
     pub fn recv(&mut self, seq: u16, into: Option<Block<'m>>) {
@@ -154,7 +165,7 @@ impl<'m> Link<'m> {
     }
 
     pub fn close(&mut self, reset: bool) {
-        (self.state, self.deadline) = (State::Closing { reset: reset && !self.alerted }, None);
+        (self.state, self.deadline) = (LinkState::Closing { reset: reset && !self.alerted }, None);
     }
 
     /// Adds what we hold to the socket's backlog, so that a slow record counts as progress.
@@ -163,7 +174,7 @@ impl<'m> Link<'m> {
         Backlog { unread: socket.unread + held, ..socket }
     }
 
-    /// The bytes in its buffers.
+    /// The bytes in the link's buffers.
     pub fn held(&self) -> usize {
         self.input.unread.len() + self.output.lent.len() + self.output.waiting.len()
     }
@@ -174,7 +185,7 @@ impl<'m> Link<'m> {
     }
 
     pub fn on_stop(&mut self, now: Instant) {
-        if self.state == State::Handshaking {
+        if self.state == LinkState::Handshaking {
             self.deadline = self.deadline.min(Some(now + HANDSHAKE_WHEN_STOPPING));
         }
     }
@@ -185,8 +196,8 @@ impl<'m> Link<'m> {
 
     pub fn on_deadline(&mut self, socket: Backlog, common: &Common) {
         match self.state {
-            // Its bytes are here. It is we who are late.
-            State::Open if socket.unread > 0 => {
+            // The peer's bytes wait in the socket, so the delay is ours.
+            LinkState::Open if socket.unread > 0 => {
                 self.deadline = Some(common.now + common.frame_timeout);
             }
             _ => self.fail(IoError::TimedOut),
@@ -195,22 +206,22 @@ impl<'m> Link<'m> {
 
     /// Completes the engine's operations that are done, and says what the others need.
     pub fn next(&mut self, common: &mut Common, port: &mut impl Port<'m>) -> Next<'m> {
-        if self.state == State::Open && self.output.lent.is_empty() {
+        if self.state == LinkState::Open && self.output.lent.is_empty() {
             self.encrypt(common, port);
         }
-        if self.state == State::Alerting && self.output.is_flushed() {
+        if self.state == LinkState::Alerting && self.output.is_flushed() {
             self.fail(IoError::Tls);
         }
         self.answer_recv(port);
         let busy = self.input.landing.is_some() || self.output.busy;
         match self.state {
-            State::Handshaking | State::Open | State::Alerting => {
+            LinkState::Handshaking | LinkState::Open | LinkState::Alerting => {
                 self.output.next().unwrap_or_else(|| self.next_recv(common, port))
             }
             _ if busy && !mem::replace(&mut self.cancelled, true) => Next::Cancel,
             _ if busy => Next::Rest,
-            State::Closing { reset } => Next::Close { reset },
-            State::Failed(error) => {
+            LinkState::Closing { reset } => Next::Close { reset },
+            LinkState::Failed(error) => {
                 let conn = self.conn;
                 match self.output.request.take() {
                     Some(Request::Send) => port.complete(Done::Send { conn, result: Err(error) }),
@@ -230,7 +241,7 @@ impl<'m> Link<'m> {
         common: &mut Common,
         port: &mut impl Port<'m>,
     ) -> bool {
-        let wanted = self.state == State::Handshaking || self.input.request.is_some();
+        let wanted = self.state == LinkState::Handshaking || self.input.request.is_some();
         self.on_recv(Some(block), Ok(count), common, port);
         self.input.landing = Some(Landing::AnyBlock);
         wanted
@@ -246,9 +257,9 @@ impl<'m> Link<'m> {
         let engines = self.input.landing.take() == Some(Landing::EnginesBlock);
         common.plain.clear();
         match (result, &mut block) {
-            _ if !matches!(self.state, State::Handshaking | State::Open) => {}
+            _ if !matches!(self.state, LinkState::Handshaking | LinkState::Open) => {}
             (Ok(count @ 1..), Some(block)) => self.decrypt(&mut block[..count], common),
-            (Ok(_), _) if self.state == State::Handshaking => self.fail(IoError::Truncated),
+            (Ok(_), _) if self.state == LinkState::Handshaking => self.fail(IoError::Truncated),
             (Ok(_), _) => (self.input.end, self.deadline) = (Some(Err(IoError::Truncated)), None),
             (Err(IoError::NoBuffer), _) => self.input.starved = true,
             (Err(error), _) => self.fail(error),
@@ -312,12 +323,12 @@ impl<'m> Link<'m> {
         }
         input.end = self.cipher.peer_closed().then_some(Ok(0));
         input.trickled += count;
-        let finished = self.state == State::Handshaking
+        let finished = self.state == LinkState::Handshaking
             || !common.plain.is_empty()
             || !self.cipher.is_mid_record();
         if finished || input.trickled >= PROGRESS {
             (input.trickled, input.progressed) = (0, !finished);
-            (self.state, self.deadline) = (State::Open, None);
+            (self.state, self.deadline) = (LinkState::Open, None);
         }
     }
 
@@ -328,11 +339,11 @@ impl<'m> Link<'m> {
                 let mut parts = 0;
                 for part in port.output(self.conn) {
                     (*encrypted, parts) = (*encrypted + part.len(), parts + 1);
-                    if *encrypted >= MOST_PER_SEND {
+                    if *encrypted >= MAX_PER_SEND {
                         break;
                     }
                 }
-                if *encrypted >= SPARE_FROM && waiting.is_empty() {
+                if *encrypted >= MIN_SPARE_BYTES && waiting.is_empty() {
                     *waiting = common.spares.pop().unwrap_or_default();
                 }
                 self.cipher.encrypt(port.output(self.conn).take(parts), &mut common.plain, waiting)
@@ -351,7 +362,7 @@ impl<'m> Link<'m> {
     /// Completes the engine's receive, if that takes no more bytes from the peer.
     fn answer_recv(&mut self, port: &mut impl Port<'m>) {
         let input = &mut self.input;
-        let end = if let State::Failed(error) = self.state { Some(Err(error)) } else { None };
+        let end = if let LinkState::Failed(error) = self.state { Some(Err(error)) } else { None };
         let end = input.end.or(end);
         let ready = (end.is_some() || !input.unread.is_empty())
             && input.landing != Some(Landing::EnginesBlock);
@@ -371,8 +382,8 @@ impl<'m> Link<'m> {
         let input = &mut self.input;
         // The handshake goes on even if the handler has paused, or its output could never start.
         let wanted = match self.state {
-            State::Handshaking => true,
-            state => state == State::Open && input.request.is_some(),
+            LinkState::Handshaking => true,
+            state => state == LinkState::Open && input.request.is_some(),
         };
         if !wanted {
             return Next::Rest;
@@ -380,14 +391,14 @@ impl<'m> Link<'m> {
             self.time_record(common);
             return Next::Rest;
         }
-        let least = if input.starved { 0 } else { SMALLEST_LANDING };
+        let least = if input.starved { 0 } else { MIN_LANDING };
         let into = input.request.as_mut().and_then(|(_, into)| into.take_if(|b| b.len() >= least));
         if input.starved && into.is_none() {
             if let Some((seq, block)) = input.request.take() {
                 let result = Err(IoError::NoBuffer);
                 port.complete(Done::Recv { conn: self.conn, seq, block, result });
             }
-            if self.state == State::Handshaking {
+            if self.state == LinkState::Handshaking {
                 return Next::Retry;
             }
             self.deadline = None;
@@ -409,12 +420,12 @@ impl<'m> Link<'m> {
 
     #[cold]
     fn alert(&mut self, error: &rustls::Error, common: &Common) {
-        crate::server::log::write(
+        crate::log::write(
             tracing::Level::DEBUG,
             Some(self.conn),
             format_args!("TLS failed: {error}"),
         );
-        (self.state, self.deadline) = (State::Alerting, Some(common.now + ALERT_TIMEOUT));
+        (self.state, self.deadline) = (LinkState::Alerting, Some(common.now + ALERT_TIMEOUT));
         self.alerted = !self.output.waiting.is_empty();
         self.output.encrypted = 0;
     }
@@ -422,8 +433,8 @@ impl<'m> Link<'m> {
     #[cold]
     fn fail(&mut self, error: IoError) {
         self.state = match self.state {
-            State::Handshaking | State::Open => State::Failed(error),
-            State::Alerting => State::Failed(IoError::Tls),
+            LinkState::Handshaking | LinkState::Open => LinkState::Failed(error),
+            LinkState::Alerting => LinkState::Failed(IoError::Tls),
             over => over,
         };
         self.alerted &= self.output.is_flushed();
@@ -459,8 +470,13 @@ impl Common {
         Self { now: Instant::ZERO, frame_timeout, plain: Vec::new(), spares: Vec::new() }
     }
 
+    #[inline]
+    pub fn set_now(&mut self, now: Instant) {
+        self.now = now;
+    }
+
     fn recycle(&mut self, mut buffer: Vec<u8>) {
-        if buffer.capacity() >= SPARE_FROM && self.spares.len() < MOST_SPARES {
+        if buffer.capacity() >= MIN_SPARE_BYTES && self.spares.len() < MAX_SPARES {
             buffer.clear();
             self.spares.push(buffer);
         }

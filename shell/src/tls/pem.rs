@@ -8,7 +8,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{Error, ServerConfig};
 
-use super::invalid;
+use crate::error::invalid;
 
 pub(super) fn server_config(chain_path: &Path, key_path: &Path) -> io::Result<ServerConfig> {
     let chain = read_all::<CertificateDer<'_>>(chain_path, "certificate", "")?;

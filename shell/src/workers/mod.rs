@@ -3,33 +3,21 @@
 //! [`Builder::workers`](crate::Builder::workers) gives a server one of its own. [`WorkerPool`]
 //! is the same pool for plain tasks.
 
-mod crew;
+mod size;
+mod stats;
+mod thread_pool;
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::{fmt, io};
 
-pub(crate) use self::crew::{Crew, Gauges, Work, manager_thread};
+pub use self::size::Size;
+pub(crate) use self::stats::Gauges;
+pub use self::stats::Stats;
+pub(crate) use self::thread_pool::{ThreadPool, Work, manager_thread};
 
 /// The queue is allocated at start.
-const MOST_QUEUED: usize = 1 << 24;
-
-/// How many threads a pool has: a number, or a range such as `4..=64`.
-///
-/// An elastic pool grows in batches when work has waited a millisecond with no thread free, and
-/// each second retires half of the threads that it did not need.
-///
-/// ```
-/// use millpond::workers::Size;
-///
-/// assert_eq!(Size::from(4), Size::from(4..=4));
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Size {
-    pub(crate) min: usize,
-    pub(crate) max: usize,
-}
+const MAX_QUEUED: usize = 1 << 24;
 
 /// Something for a pool to do. Closures are tasks; a type of your own saves boxing them.
 ///
@@ -52,24 +40,6 @@ pub trait Task: Send + 'static {
     fn run(self);
 }
 
-/// A pool's state at one moment.
-///
-/// ```
-/// let pool: millpond::workers::WorkerPool = millpond::workers::WorkerPool::new(2, 16)?;
-/// assert_eq!(pool.stats().queued, 0);
-/// # std::io::Result::Ok(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Worker threads.
-    pub threads: usize,
-    /// Those that are running a task.
-    pub busy: usize,
-    /// Tasks that wait for a thread.
-    pub queued: usize,
-}
-
 /// Runs tasks on its own threads, starting them in the order they were submitted. Dropping it
 /// waits for every task that it has accepted.
 ///
@@ -83,7 +53,7 @@ pub struct Stats {
 /// # std::io::Result::Ok(())
 /// ```
 pub struct WorkerPool<T: Task = Box<dyn FnOnce() + Send>> {
-    crew: Arc<Crew<T>>,
+    pool: Arc<ThreadPool<T>>,
     manager: Option<JoinHandle<()>>,
 }
 
@@ -102,38 +72,38 @@ impl<T: Task> WorkerPool<T> {
             }
         }
 
-        if !(1..=MOST_QUEUED).contains(&queue) {
-            let message = format!("the queue must hold 1 to {MOST_QUEUED} tasks");
+        if !(1..=MAX_QUEUED).contains(&queue) {
+            let message = format!("the queue must hold 1 to {MAX_QUEUED} tasks");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        let crew = Arc::new(Crew::new(size.into().checked()?, queue, Arc::default()));
-        let managed = Arc::clone(&crew);
+        let pool = Arc::new(ThreadPool::new(size.into().checked()?, queue, Arc::default()));
+        let managed = Arc::clone(&pool);
         let manager = manager_thread().spawn(move || managed.manage(&RunTasks))?;
-        Ok(Self { crew, manager: Some(manager) })
+        Ok(Self { pool, manager: Some(manager) })
     }
 
     /// Queues `task`, waiting while the queue is full. The pool's own tasks should use
     /// [`try_submit`](Self::try_submit): if every worker waits here, none is left to make room.
     pub fn submit(&self, task: T) {
-        self.crew.submit(task);
+        self.pool.submit(task);
     }
 
     /// Queues `task`, or gives it back if the queue is full.
     pub fn try_submit(&self, task: T) -> Result<(), T> {
-        self.crew.try_submit(task)
+        self.pool.try_submit(task)
     }
 
     /// The pool's state now.
     pub fn stats(&self) -> Stats {
-        self.crew.gauges.read()
+        self.pool.stats()
     }
 }
 
 impl<T: Task> Drop for WorkerPool<T> {
     fn drop(&mut self) {
-        self.crew.finish();
+        self.pool.finish();
         // A task that drops its own pool cannot wait for itself.
-        if let Some(manager) = self.manager.take().filter(|_| !self.crew.is_current()) {
+        if let Some(manager) = self.manager.take().filter(|_| !self.pool.is_current()) {
             let _ = manager.join();
         }
     }
@@ -148,30 +118,5 @@ impl<T: Task> fmt::Debug for WorkerPool<T> {
 impl<F: FnOnce() + Send + 'static> Task for F {
     fn run(self) {
         self();
-    }
-}
-
-impl Size {
-    /// More threads than this is a mistake, not a plan.
-    const MOST: usize = 4096;
-
-    pub(crate) fn checked(self) -> io::Result<Self> {
-        if self.min <= self.max && (1..=Self::MOST).contains(&self.max) {
-            return Ok(self);
-        }
-        let message = "workers must number 1 to 4096, with the minimum no larger than the maximum";
-        Err(io::Error::new(io::ErrorKind::InvalidInput, message))
-    }
-}
-
-impl From<usize> for Size {
-    fn from(threads: usize) -> Self {
-        Self { min: threads, max: threads }
-    }
-}
-
-impl From<RangeInclusive<usize>> for Size {
-    fn from(threads: RangeInclusive<usize>) -> Self {
-        Self { min: *threads.start(), max: *threads.end() }
     }
 }

@@ -14,9 +14,8 @@ use windows_sys::Win32::Networking::WinSock::{
 };
 
 use super::queue::{Joined, Queue};
-use super::{Request, extension};
 use crate::driver::socket::reset_on_close;
-use crate::driver::winsock::{raw, set_option};
+use crate::driver::winsock::{extension, raw, set_option};
 
 /// Sockets in each listener's pool. While the server is full, the first clients wait in these.
 pub(super) const POOL_SIZE: usize = 32;
@@ -56,11 +55,11 @@ impl Accept {
 impl Listener {
     pub fn new(socket: Joined) -> io::Result<Self> {
         Ok(Self {
-            domain: socket.socket.local_addr()?.domain(),
+            domain: socket.socket().local_addr()?.domain(),
             // SAFETY: the type is that function's.
-            accept_ex: unsafe { extension(&socket.socket, WSAID_ACCEPTEX) }?,
+            accept_ex: unsafe { extension(socket.socket(), WSAID_ACCEPTEX) }?,
             // SAFETY: the type is that function's.
-            parse_addresses: unsafe { extension(&socket.socket, WSAID_GETACCEPTEXSOCKADDRS) }?,
+            parse_addresses: unsafe { extension(socket.socket(), WSAID_GETACCEPTEXSOCKADDRS) }?,
             socket: Some(socket),
             address_buffers: std::iter::repeat_with(Addresses::default).take(POOL_SIZE).collect(),
             free: (0..POOL_SIZE as u8).collect(),
@@ -78,7 +77,7 @@ impl Listener {
     pub fn accept(
         &mut self,
         number: usize,
-        queue: &mut Queue<Request<'_>>,
+        queue: &mut Queue<impl From<Accept>>,
     ) -> io::Result<Option<(Socket, SockAddr)>> {
         let client = self.arrived.pop_front();
         let refilled = self.refill(number, queue);
@@ -100,17 +99,17 @@ impl Listener {
         self.finish_stopping();
     }
 
-    fn refill(&mut self, listener: usize, queue: &mut Queue<Request<'_>>) -> io::Result<()> {
+    fn refill(&mut self, listener: usize, queue: &mut Queue<impl From<Accept>>) -> io::Result<()> {
         let (Some(ours), Some(accept_ex)) = (&self.socket, self.accept_ex) else {
             return Err(ErrorKind::Unsupported.into());
         };
         // A client that is not yet taken still counts as one of the pool.
         while let Some(&buffer) = self.free[self.arrived.len()..].last() {
             let socket = Socket::new(self.domain, Type::STREAM, Some(Protocol::TCP))?;
-            let (from, into) = (raw(&ours.socket), raw(&socket));
+            let (from, into) = (raw(ours.socket()), raw(&socket));
             let addresses = self.address_buffers[usize::from(buffer)].get().cast();
             self.free.pop();
-            let request = Request::Accept(Accept { listener, buffer, socket });
+            let request = Accept { listener, buffer, socket }.into();
             // SAFETY: the request owns the socket, and the driver pops it before it frees the
             // buffers. No bytes are asked for, or a silent client would hold the accept up.
             unsafe {
@@ -128,7 +127,7 @@ impl Listener {
             return Err(ErrorKind::Unsupported.into());
         };
         // Wine does not need this. On Windows `shutdown` and every option fail without it.
-        set_option(socket, SO_UPDATE_ACCEPT_CONTEXT, &raw(&ours.socket).to_ne_bytes())?;
+        set_option(socket, SO_UPDATE_ACCEPT_CONTEXT, &raw(ours.socket()).to_ne_bytes())?;
         let addresses = self.address_buffers[usize::from(buffer)].get().cast();
         let (mut local, mut local_len, mut peer) = (null_mut(), 0, null_mut());
         // SAFETY: the accept has succeeded with these sizes, so `peer` is set to an address inside

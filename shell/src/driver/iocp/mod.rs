@@ -6,6 +6,8 @@
 
 mod listener;
 mod queue;
+mod request;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod wine;
@@ -20,17 +22,17 @@ use millpond_core::pool::Block;
 use millpond_core::{Capacity, ConnId, IoError};
 use socket2::{Domain, SockAddr, Socket};
 use windows_sys::Win32::Networking::WinSock::{
-    LPFN_CONNECTEX, SIO_GET_EXTENSION_FUNCTION_POINTER, SO_REUSE_UNICASTPORT,
-    SO_UPDATE_CONNECT_CONTEXT, WSABUF, WSAID_CONNECTEX, WSARecv, WSASend,
+    LPFN_CONNECTEX, SO_REUSE_UNICASTPORT, WSABUF, WSAID_CONNECTEX, WSARecv, WSASend,
 };
-use windows_sys::core::GUID;
 
-use self::listener::{Accept, Listener};
+use self::listener::Listener;
 pub(super) use self::queue::CompletionPort;
 use self::queue::{Joined, Queue};
-use self::wine::{Posting, Wine};
+use self::request::Request;
+use self::stream::{Posting, Stream};
+use self::wine::Wine;
 use super::socket::{self, classify};
-use super::winsock::{Gauge, confirm_read, query, raw, set_option};
+use super::winsock::{Gauge, confirm_read, extension, raw, set_option};
 use super::{BySlot, Driver, DriverPort};
 
 const MAX_SLICES: usize = 64;
@@ -41,29 +43,6 @@ pub(super) struct Iocp<'m> {
     streams: BySlot<Stream>,
     connects: Vec<(ConnId, io::Result<()>)>,
     wine: Wine<'m>,
-}
-
-struct Stream {
-    /// Without a socket, operations fail with this.
-    socket: Result<Joined, IoError>,
-    gauge: Gauge,
-    cancelled: bool,
-    /// How many receives with blocks are posted.
-    blocks_out: u8,
-    posting: Posting,
-}
-
-/// What an `OVERLAPPED` record stands for. It owns what the kernel is using.
-enum Request<'m> {
-    /// Without a block, a receive of zero bytes.
-    Recv {
-        conn: ConnId,
-        seq: u16,
-        into: Option<Block<'m>>,
-    },
-    Send(ConnId),
-    Connect(ConnId),
-    Accept(Accept),
 }
 
 impl<'m> Iocp<'m> {
@@ -90,7 +69,7 @@ impl<'m> Iocp<'m> {
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        let timeout = self.remind_wine(timeout);
+        let timeout = self.wine.remind(&self.queue, &mut self.streams, timeout);
         self.queue.wait(timeout)
     }
 
@@ -122,13 +101,23 @@ impl<'m> Iocp<'m> {
                         }
                         _ => WSABUF { len: 0, buf: null_mut() },
                     };
-                    WSARecv(raw(&joined.socket), &buffer, 1, count, &mut 0, record, None) == 0
+                    WSARecv(raw(joined.socket()), &buffer, 1, count, &mut 0, record, None) == 0
                 },
             );
         }
         if has_block {
-            stream.blocks_out += 1;
+            stream.on_block_posted();
             self.wine.remind_later();
+        }
+    }
+
+    /// Posts the connection's oldest receive that was held back for Wine, once no other is out.
+    fn post_held(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
+        // On a cancelled connection each receive ends at once, so the next can follow.
+        while !self.streams.at(conn.slot()).has_blocks_out() {
+            let Some((seq, block)) = self.wine.take_oldest(conn) else { return };
+            self.streams.at(conn.slot()).set_posting(Posting::OneByOne);
+            self.post_recv(conn, seq, Some(block), port);
         }
     }
 
@@ -143,13 +132,15 @@ impl<'m> Iocp<'m> {
             Request::Recv { conn, seq, into: None } if result.is_ok() => self.read(conn, seq, port),
             Request::Recv { conn, seq, into } => {
                 let stream = self.streams.at(conn.slot());
-                stream.blocks_out -= u8::from(into.is_some());
-                let result = match &stream.socket {
-                    Ok(joined) => result.and_then(|count| confirm_read(&joined.socket, count)),
-                    Err(_) => result,
+                if into.is_some() {
+                    stream.on_block_returned();
+                }
+                let result = match stream.joined() {
+                    Some(joined) => result.and_then(|count| confirm_read(joined.socket(), count)),
+                    None => result,
                 };
                 match (into, result.map_err(failure)) {
-                    (Some(block), Ok(0)) if stream.posting == Posting::Draining => {
+                    (Some(block), Ok(0)) if stream.posting() == Posting::Draining => {
                         self.wine.hold(conn, seq, block)
                     }
                     (block, result) => port.complete(Done::Recv { conn, seq, block, result }),
@@ -159,7 +150,7 @@ impl<'m> Iocp<'m> {
             // Wine 8 ends a waiting send like this when the peer's end of input arrives.
             Request::Send(conn) if matches!(result, Ok(0)) => self.send(conn, port),
             Request::Send(conn) => {
-                self.streams.at(conn.slot()).gauge.count(*result.as_ref().unwrap_or(&0));
+                self.streams.at(conn.slot()).on_sent(*result.as_ref().unwrap_or(&0));
                 port.complete(Done::Send { conn, result: result.map_err(failure) });
             }
             Request::Connect(conn) => {
@@ -172,13 +163,13 @@ impl<'m> Iocp<'m> {
 
     /// Follows a receive of zero bytes, which ends alike for bytes and for the end of the input.
     fn read(&mut self, conn: ConnId, seq: u16, port: &mut impl DriverPort<'m>) {
-        let socket = self.streams.at(conn.slot()).usable();
+        let socket = self.streams.at(conn.slot()).usable().map(Joined::socket);
         let mut block = socket.ok().and_then(|_| port.take_block());
         let room = block.as_ref().map_or(0, |block| block.len().min(port.receive_limit(conn)));
         let result = match (socket, &mut block) {
             (Err(error), _) => Err(error),
             (_, None) => Err(IoError::NoBuffer),
-            (Ok(Joined { socket, .. }), Some(bytes)) => match { socket }.read(&mut bytes[..room]) {
+            (Ok(socket), Some(bytes)) => match { socket }.read(&mut bytes[..room]) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     block.into_iter().for_each(|block| port.put_block(block));
                     return self.post_recv(conn, seq, None, port);
@@ -215,7 +206,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
     fn attach(&mut self, conn: ConnId, socket: Socket, _: super::Source) {
         let gauge = Gauge::new(&socket);
         let socket = self.join(socket).map_err(failure);
-        *self.streams.at(conn.slot()) = Stream { socket, gauge, ..Stream::default() };
+        *self.streams.at(conn.slot()) = Stream::new(socket, gauge);
     }
 
     fn connect(&mut self, conn: ConnId, socket: Socket, to: &SockAddr) -> io::Result<()> {
@@ -230,14 +221,14 @@ impl<'m> Driver<'m> for Iocp<'m> {
         // SAFETY: the type is that function's.
         let connect_ex: LPFN_CONNECTEX = unsafe { extension(&socket, WSAID_CONNECTEX) }?;
         let (connect_ex, joined) = (connect_ex.ok_or(ErrorKind::Unsupported)?, self.join(socket)?);
-        let socket = raw(&joined.socket);
+        let socket = raw(joined.socket());
         // SAFETY: the address is copied before the call returns, and no bytes are sent with it.
         unsafe {
             self.queue.start(&joined, Request::Connect(conn), |_, record, count| {
                 connect_ex(socket, to.as_ptr().cast(), to.len(), null(), 0, count, record) != 0
             });
         }
-        *self.streams.at(conn.slot()) = Stream { socket: Ok(joined), ..Stream::default() };
+        *self.streams.at(conn.slot()) = Stream::new(Ok(joined), Gauge::default());
         Ok(())
     }
 
@@ -253,7 +244,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         port: &mut impl DriverPort<'m>,
     ) {
         match into {
-            Some(block) if self.streams.at(conn.slot()).posting != Posting::Together => {
+            Some(block) if self.streams.at(conn.slot()).posting() != Posting::Together => {
                 self.wine.hold(conn, seq, block);
                 self.post_held(conn, port);
             }
@@ -276,7 +267,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         // this driver, which waits for every request when it is dropped. The array is copied.
         unsafe {
             self.queue.start(joined, Request::Send(conn), |_, record, count| {
-                WSASend(raw(&joined.socket), buffers.as_ptr(), used, count, 0, record, None) == 0
+                WSASend(raw(joined.socket()), buffers.as_ptr(), used, count, 0, record, None) == 0
             });
         }
     }
@@ -284,13 +275,12 @@ impl<'m> Driver<'m> for Iocp<'m> {
     fn shutdown_write(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
         let stream = self.streams.at(conn.slot());
         self.wine.on_shutdown(stream);
-        let result = stream.usable().and_then(|joined| socket::shutdown_write(&joined.socket));
+        let result = stream.usable().and_then(|joined| socket::shutdown_write(joined.socket()));
         port.complete(Done::ShutdownWrite { conn, result });
     }
 
     fn probe(&mut self, conn: ConnId) -> Backlog {
-        let stream = self.streams.at(conn.slot());
-        stream.usable().map(|joined| stream.gauge.backlog(&joined.socket)).unwrap_or_default()
+        self.streams.at(conn.slot()).backlog()
     }
 
     fn cancel(&mut self, conn: ConnId, _: &mut impl DriverPort<'m>) {
@@ -298,7 +288,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
         self.wine.remind_later();
     }
 
-    fn close(&mut self, conn: ConnId, reset: bool) {
+    fn close_socket(&mut self, conn: ConnId, reset: bool) {
         self.streams.at(conn.slot()).close(reset);
     }
 
@@ -323,7 +313,7 @@ impl<'m> Driver<'m> for Iocp<'m> {
 impl Drop for Iocp<'_> {
     fn drop(&mut self) {
         self.stop_listening();
-        self.streams.0.iter_mut().for_each(Stream::cancel);
+        self.streams.iter_mut().for_each(Stream::cancel);
         self.wine.remind_later();
         while !self.queue.is_idle() {
             match self.queue.pop() {
@@ -335,57 +325,9 @@ impl Drop for Iocp<'_> {
                 None => self.sleep(None).unwrap_or_else(|_| std::process::abort()),
             }
         }
-        // Their output may be cut short, which must not look like its end.
-        self.streams.0.iter_mut().for_each(|stream| stream.close(true));
+        // The remaining streams' output may be cut short, which must not look like its end.
+        self.streams.iter_mut().for_each(|stream| stream.close(true));
     }
-}
-
-impl Stream {
-    fn usable(&self) -> Result<&Joined, IoError> {
-        if self.cancelled { Err(IoError::Cancelled) } else { self.socket.as_ref().map_err(|e| *e) }
-    }
-
-    fn on_connected(&mut self) -> io::Result<()> {
-        let Ok(Joined { socket, .. }) = self.usable() else {
-            return Err(ErrorKind::Interrupted.into());
-        };
-        // As after an accept, `shutdown` fails on Windows without this.
-        set_option(socket, SO_UPDATE_CONNECT_CONTEXT, &[])?;
-        self.gauge = Gauge::new(socket);
-        Ok(())
-    }
-
-    fn cancel(&mut self) {
-        self.cancelled = true;
-        self.socket.iter().for_each(Joined::cancel);
-    }
-
-    fn close(&mut self, reset: bool) {
-        if let Some(joined) = std::mem::take(self).socket.ok().filter(|_| reset) {
-            socket::reset_on_close(&joined.socket);
-        }
-    }
-}
-
-impl Default for Stream {
-    fn default() -> Self {
-        Self {
-            socket: Err(IoError::Reset),
-            gauge: Gauge::default(),
-            cancelled: false,
-            blocks_out: 0,
-            posting: Posting::Together,
-        }
-    }
-}
-
-/// Looks up one of the functions that belong to a socket's provider.
-///
-/// # Safety
-/// `F` must be the `LPFN_` type of the function that `name` identifies.
-unsafe fn extension<F: Default>(socket: &Socket, name: GUID) -> io::Result<F> {
-    // SAFETY: the request takes a GUID, and answers with that function's address.
-    unsafe { query(socket, SIO_GET_EXTENSION_FUNCTION_POINTER, name) }
 }
 
 fn failure(error: io::Error) -> IoError {

@@ -38,7 +38,7 @@ pub(crate) struct CompletionPort {
 
 /// A socket that has joined a port, which it can do only once.
 pub(super) struct Joined {
-    pub socket: Socket,
+    socket: Socket,
     /// A request that succeeds at once sends no packet.
     skips_port: bool,
 }
@@ -74,6 +74,11 @@ impl CompletionPort {
 }
 
 impl Joined {
+    #[inline]
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
     /// Makes the socket's requests end soon. Closing it would not stop a send under Wine.
     pub fn cancel(&self) {
         // SAFETY: the socket is open. The call fails only if there is nothing to cancel.

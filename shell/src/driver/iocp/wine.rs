@@ -14,8 +14,10 @@ use millpond_core::{Capacity, ConnId};
 use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
 use windows_sys::core::s;
 
-use super::{Iocp, Request, Stream};
-use crate::driver::DriverPort;
+use super::queue::Queue;
+use super::request::Request;
+use super::stream::{Posting, Stream};
+use crate::driver::BySlot;
 use crate::driver::winsock::has_failed;
 
 const REMIND_EVERY: Duration = Duration::from_millis(250);
@@ -25,15 +27,6 @@ pub(super) struct Wine<'m> {
     reminder: Option<Instant>,
     /// Receives that wait for their turn.
     held: Vec<(ConnId, u16, Block<'m>)>,
-}
-
-/// How a connection's receives with blocks are posted.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Posting {
-    Together,
-    /// Those from before the shutdown are still out. One that brings nothing is posted again.
-    Draining,
-    OneByOne,
 }
 
 impl<'m> Wine<'m> {
@@ -56,49 +49,47 @@ impl<'m> Wine<'m> {
 
     pub fn on_shutdown(&self, stream: &mut Stream) {
         if self.present {
-            stream.posting = Posting::Draining;
+            stream.set_posting(Posting::Draining);
         }
     }
 
-    /// Keeps a receive for [`Iocp::post_held`].
+    /// Keeps a receive for [`take_oldest`](Self::take_oldest).
     pub fn hold(&mut self, conn: ConnId, seq: u16, block: Block<'m>) {
         self.held.push((conn, seq, block));
     }
-}
 
-impl<'m> Iocp<'m> {
-    /// Reminds Wine if that is due, and shortens `timeout` to the next time.
-    pub(super) fn remind_wine(&mut self, timeout: Option<Duration>) -> Option<Duration> {
-        if self.wine.reminder.take_if(|due| *due <= Instant::now()).is_some() {
-            for request in self.queue.requests() {
+    /// Takes the connection's oldest held receive.
+    pub fn take_oldest(&mut self, conn: ConnId) -> Option<(u16, Block<'m>)> {
+        let held = self.held.iter().enumerate().filter(|(_, held)| held.0 == conn);
+        let (index, _) = held.min_by(|(_, a), (_, b)| (a.1.wrapping_sub(b.1) as i16).cmp(&0))?;
+        let (_, seq, block) = self.held.swap_remove(index);
+        Some((seq, block))
+    }
+
+    /// Reminds Wine of the outstanding requests if that is due, and shortens `timeout` to the next time.
+    pub fn remind(
+        &mut self,
+        queue: &Queue<Request<'m>>,
+        streams: &mut BySlot<Stream>,
+        timeout: Option<Duration>,
+    ) -> Option<Duration> {
+        if self.reminder.take_if(|due| *due <= Instant::now()).is_some() {
+            for request in queue.requests() {
                 let (&Request::Recv { conn, .. } | &Request::Send(conn)) = request else {
                     continue;
                 };
-                let stream = self.streams.at(conn.slot());
-                let Ok(joined) = &stream.socket else { continue };
+                let stream = streams.at(conn.slot());
+                let Some(joined) = stream.joined() else { continue };
                 match request {
-                    _ if stream.cancelled => joined.cancel(),
+                    _ if stream.is_cancelled() => joined.cancel(),
                     Request::Recv { into: None, .. } => continue,
                     // Any poll makes Wine pass on a reset that it has seen.
-                    _ => _ = has_failed(&joined.socket),
+                    _ => _ = has_failed(joined.socket()),
                 }
-                self.wine.remind_later();
+                self.remind_later();
             }
         }
-        let left = self.wine.reminder.map(|due| due.saturating_duration_since(Instant::now()));
+        let left = self.reminder.map(|due| due.saturating_duration_since(Instant::now()));
         timeout.into_iter().chain(left).min()
-    }
-
-    /// Posts the connection's oldest held receive, once no other is out.
-    pub(super) fn post_held(&mut self, conn: ConnId, port: &mut impl DriverPort<'m>) {
-        // On a cancelled connection each ends at once.
-        while self.streams.at(conn.slot()).blocks_out == 0 {
-            let held = self.wine.held.iter().enumerate().filter(|(_, held)| held.0 == conn);
-            let oldest = held.min_by(|(_, a), (_, b)| (a.1.wrapping_sub(b.1) as i16).cmp(&0));
-            let Some((index, _)) = oldest else { return };
-            let (_, seq, block) = self.wine.held.swap_remove(index);
-            self.streams.at(conn.slot()).posting = Posting::OneByOne;
-            self.post_recv(conn, seq, Some(block), port);
-        }
     }
 }

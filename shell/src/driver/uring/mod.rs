@@ -77,7 +77,7 @@ impl Reactor {
     fn make() -> io::Result<(Self, Waker)> {
         let notifier = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let queue = Queue::new(&notifier)?;
-        let buffers = BufferRing::register(queue.ring())?;
+        let buffers = BufferRing::register(queue.io_uring())?;
         let writer = Arc::clone(&notifier);
         // The ring's poll wakes at every write and never reads the counter, which takes centuries to fill.
         let waker = Box::new(move || _ = rustix::io::write(&writer, &1u64.to_ne_bytes()));
@@ -308,7 +308,7 @@ impl<'m> Driver<'m> for Uring<'m> {
         }
     }
 
-    fn close(&mut self, conn: ConnId, reset: bool) {
+    fn close_socket(&mut self, conn: ConnId, reset: bool) {
         self.cancel_requests(conn, &[Kind::Writable, Kind::Hangup]);
         self.allowances.give_back(self.allowance.at(conn.slot()));
         self.streams.at(conn.slot()).close(reset, &self.reactor.queue);

@@ -37,7 +37,7 @@ impl BufferRing {
         let start = memory.as_mut_ptr();
         let entries = start.wrapping_add(start.addr().wrapping_neg() % PAGE);
         // SAFETY: fewer than `PAGE` bytes were skipped, so `LEN` more are inside the allocation.
-        // It is page-aligned and stays in place until this value is dropped, after the ring.
+        // The memory is page-aligned and stays in place until this value is dropped, after the ring.
         unsafe {
             entries.write_bytes(0, LEN);
             ring.submitter().register_buf_ring_with_flags(

@@ -56,7 +56,7 @@ impl Queue {
         Ok(Self { ring, parker, outstanding: 0, messages, slices, enabled: false })
     }
 
-    pub fn ring(&self) -> &IoUring {
+    pub fn io_uring(&self) -> &IoUring {
         &self.ring
     }
 

@@ -22,8 +22,9 @@ use super::provided::{BufferRing, GROUP, Provided};
 use super::queue::{Queue, with_options};
 use super::request::{Kind, outcome};
 use super::stream::Stream;
+use crate::driver::by_slot::Key;
 use crate::driver::socket::classify;
-use crate::driver::{BySlot, DriverPort, Key};
+use crate::driver::{BySlot, DriverPort};
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for bytes before trying to read them.
 const POLL_FIRST: u16 = 1;
@@ -37,14 +38,14 @@ pub(super) struct Receives<'m> {
     lent: Slab<Block<'m>>,
     /// Receives that found every provided block taken, oldest first.
     starved: VecDeque<ConnId>,
-    /// Those whose multishot receive has brought something since the last wait.
+    /// Connections whose multishot receive has brought something since the last wait.
     unwatched: Vec<ConnId>,
     /// Before Linux 6.17 a multishot receive cannot be limited, and asking for that fails.
     has_multishot: bool,
     block_size: usize,
 }
 
-/// The ring, as receives use it.
+/// The parts of the driver that receives borrow.
 pub(super) struct Ring<'a> {
     pub queue: &'a mut Queue,
     pub buffers: &'a mut BufferRing,
@@ -63,7 +64,7 @@ struct Receive {
     /// Arrivals so far, as far as a byte counts.
     arrivals: u8,
     mode: Mode,
-    /// It is among the unwatched, and no send has been started since.
+    /// The connection is among the unwatched, and no send has been started since.
     unanswered: bool,
 }
 
@@ -193,7 +194,7 @@ impl<'m> Receives<'m> {
             }
         }
         if self.starved.is_empty() {
-            // This starts it from the front again, so no more of it is touched than a turn needs.
+            // Clearing starts the deque from its front, so no more of it is touched than a turn needs.
             self.starved.clear();
         }
     }
@@ -246,7 +247,7 @@ impl<'m> Receives<'m> {
         let options = if readable { 0 } else { POLL_FIRST };
         let request = with_options(request, options).flags(flags).user_data(kind.key(conn));
         if readable {
-            // It reads as soon as it is submitted, which a full queue can bring about early.
+            // The request reads as soon as it is submitted, which a full queue can bring about early.
             self.provided.refill(ring.buffers, port);
         }
         // SAFETY: we hold the lent block, and the provided ones, until the completion or the

@@ -4,11 +4,11 @@ use sysinfo::{MemoryRefreshKind, System};
 
 /// The stack that the standard library gives a thread.
 const STACK_BYTES: usize = 2 * 1024 * 1024;
-/// Room for what no budget counts: the rings, the queues and the program itself.
+/// Room for what no budget counts: io_uring's rings, the queues and the program itself.
 const SLACK_BYTES: usize = 16 * 1024 * 1024;
 
 /// The most memory that this process can have, in bytes.
-pub(super) fn memory() -> usize {
+pub(crate) fn memory() -> usize {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let machine = Some(system.total_memory()).filter(|&bytes| bytes > 0);
@@ -21,7 +21,7 @@ pub(super) fn memory() -> usize {
 /// may take. Each new thread would otherwise reserve one until no address space is left.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code)]
-pub(super) fn limit_malloc_arenas() -> usize {
+pub(crate) fn limit_malloc_arenas() -> usize {
     const ARENA_BYTES: u64 = 64 * 1024 * 1024;
     const USUAL_ARENAS_PER_CORE: u64 = 8;
     let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
@@ -37,12 +37,12 @@ pub(super) fn limit_malloc_arenas() -> usize {
 
 /// Other allocators reserve little for each thread.
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-pub(super) fn limit_malloc_arenas() -> usize {
+pub(crate) fn limit_malloc_arenas() -> usize {
     0
 }
 
 /// Whether `bytes` in `parts` allocations can be reserved now, with stacks for `threads`.
-pub(super) fn can_reserve(bytes: usize, parts: usize, threads: usize) -> bool {
+pub(crate) fn can_reserve(bytes: usize, parts: usize, threads: usize) -> bool {
     let sizes =
         std::iter::repeat_n(bytes / parts, parts).chain([threads * STACK_BYTES + SLACK_BYTES]);
     let reserve = |size| {
@@ -58,7 +58,7 @@ pub(super) fn can_reserve(bytes: usize, parts: usize, threads: usize) -> bool {
 }
 
 /// The lower of `ulimit -v` and `ulimit -d`, which count memory that is reserved but not resident.
-pub(super) fn mapping_limit() -> Option<u64> {
+pub(crate) fn mapping_limit() -> Option<u64> {
     #[cfg(unix)]
     let limits = [rlimit::Resource::AS, rlimit::Resource::DATA]
         .map(|resource| resource.get_soft().ok().filter(|&limit| limit != rlimit::INFINITY));

@@ -21,7 +21,7 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_EXTRA_SOCKETS: usize = 256;
 
 /// The connects whose addresses are known.
-pub(super) struct Races {
+pub(crate) struct Races {
     options: Options,
     races: HashMap<ConnId, Race>,
     /// The sockets that are connecting, by their tokens.

@@ -2,13 +2,13 @@
 
 use std::io;
 
-use super::sizing::invalid;
+use crate::error::invalid;
 
 /// Descriptors that are left for the rest of the program, at the least.
 const FOR_THE_PROGRAM: usize = 32;
 
 /// The descriptors that the process may have, and how many of them are not for connections.
-pub(super) struct Descriptors {
+pub(crate) struct Descriptors {
     limit: usize,
     overhead: usize,
 }

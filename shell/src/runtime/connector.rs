@@ -16,7 +16,7 @@ use crate::driver::DriverPort;
 use crate::driver::socket::{Options, classify};
 use crate::driver::{BySlot, Driver, Source};
 
-pub(super) struct Connector<'m> {
+pub(crate) struct Connector<'m> {
     options: Options,
     connect_thread: &'m ConnectThread,
     shard: usize,

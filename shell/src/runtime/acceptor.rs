@@ -1,8 +1,6 @@
 //! Accepts clients, only while there is a slot for them, and gives each to the least loaded thread.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use millpond_core::Instant;
@@ -10,24 +8,18 @@ use millpond_core::cluster::Directory as _;
 use socket2::Socket;
 use tracing::Level;
 
-use super::Shared;
-use super::listener::Endpoint;
-use super::log::{self, Throttle};
-use crate::driver::{Driver, socket};
+use super::client::{Client, canonical};
+use super::endpoint::Endpoint;
+use super::shared::Shared;
+use crate::driver::Driver;
+use crate::log::{self, Throttle};
 
 /// Accepts from each listener in one turn, so that a flood of clients cannot starve the open ones.
 const MAX_PER_TURN: usize = 64;
 /// The pause after a failed accept, since no event says when a descriptor is free again.
 const RETRY_AFTER: Duration = Duration::from_millis(50);
 
-/// A socket on its way to an engine.
-pub(super) struct Client {
-    pub socket: Socket,
-    pub peer: Option<SocketAddr>,
-    pub listener: usize,
-}
-
-pub(super) struct Acceptor<'s, M> {
+pub(crate) struct Acceptor<'s, M> {
     shared: &'s Shared<M>,
     listeners: usize,
     /// The listener that goes first in the next turn, so that none keeps the last slots.
@@ -45,12 +37,6 @@ enum Warning {
     AddressFull,
 }
 
-impl Client {
-    pub fn reset(self) {
-        socket::reset_on_close(&self.socket);
-    }
-}
-
 impl<'s, M> Acceptor<'s, M> {
     pub fn new<'m>(
         shared: &'s Shared<M>,
@@ -58,8 +44,8 @@ impl<'s, M> Acceptor<'s, M> {
         driver: &mut impl Driver<'m>,
     ) -> io::Result<Self> {
         let listeners = sockets.len();
-        for (socket, endpoint) in sockets.into_iter().zip(&shared.endpoints) {
-            driver.listen(socket, endpoint.shared)?;
+        for (socket, endpoint) in sockets.into_iter().zip(shared.endpoints()) {
+            driver.listen(socket, endpoint.is_shared())?;
         }
         let (options_inherited, warnings) = (vec![false; listeners], Default::default());
         Ok(Self { shared, listeners, first: 0, retry_at: None, options_inherited, warnings })
@@ -71,7 +57,7 @@ impl<'s, M> Acceptor<'s, M> {
     }
 
     pub fn stop<'m>(&mut self, driver: &mut impl Driver<'m>) {
-        let open = self.shared.directory.connection_count();
+        let open = self.shared.directory().connection_count();
         if self.listeners > 0 && open > 0 {
             log::write(
                 Level::INFO,
@@ -80,7 +66,7 @@ impl<'s, M> Acceptor<'s, M> {
             );
         }
         // While a socket is open, no other file can have its file's inode.
-        self.shared.endpoints[..self.listeners].iter().for_each(Endpoint::remove_file);
+        self.shared.endpoints()[..self.listeners].iter().for_each(Endpoint::remove_file);
         driver.stop_listening();
         (self.listeners, self.retry_at) = (0, None);
     }
@@ -104,16 +90,16 @@ impl<'s, M> Acceptor<'s, M> {
                     break;
                 }
                 budget -= 1;
-                let Some(lane) = self.claim() else { return };
+                let Some(shard) = self.claim() else { return };
                 match driver.accept(listener).map(|client| self.admit(client?, listener)) {
-                    Ok(Some(client)) if lane == 0 => own.push(client),
+                    Ok(Some(client)) if shard == 0 => own.push(client),
                     Ok(Some(client)) => {
-                        self.shared.inboxes[lane].deal(client);
-                        self.shared.directory.lanes[lane].bell.ring();
+                        self.shared.inboxes()[shard].push_client(client);
+                        self.shared.directory().notify(shard);
                     }
-                    Ok(None) => self.shared.directory.unclaim(lane, false),
+                    Ok(None) => self.shared.directory().unclaim(shard, false),
                     Err(error) => {
-                        self.shared.directory.unclaim(lane, false);
+                        self.shared.directory().unclaim(shard, false);
                         if !concerns_one_client(&error) {
                             self.warn(
                                 Warning::Failure,
@@ -130,23 +116,14 @@ impl<'s, M> Acceptor<'s, M> {
     }
 
     fn claim(&mut self) -> Option<usize> {
-        let directory = &self.shared.directory;
-        // Look once more after asking to be woken, or a slot freed in between would be missed.
-        let lane = directory.claim_for_client().or_else(|| {
-            directory.accept_paused.store(true, SeqCst);
-            directory.claim_for_client()
-        });
-        match lane {
-            Some(_) if directory.accept_paused.load(SeqCst) => {
-                directory.accept_paused.store(false, SeqCst)
-            }
-            Some(_) => {}
-            None => self.warn(
+        let shard = self.shared.directory().claim_for_client();
+        if shard.is_none() {
+            self.warn(
                 Warning::ServerFull,
                 format_args!("the connection limit is reached; new clients wait in the backlog"),
-            ),
+            );
         }
-        lane
+        shard
     }
 
     fn admit(
@@ -155,7 +132,7 @@ impl<'s, M> Acceptor<'s, M> {
         listener: usize,
     ) -> Option<Client> {
         let client = Client { socket, peer: peer.as_socket().map(canonical), listener };
-        if let Some((addresses, peer)) = self.shared.directory.addresses.as_ref().zip(client.peer)
+        if let Some((addresses, peer)) = self.shared.directory().addresses().zip(client.peer)
             && !addresses.admit(peer.ip())
         {
             self.warn(
@@ -175,7 +152,7 @@ impl<'s, M> Acceptor<'s, M> {
     /// set them have none, and gVisor copies none at all. Clients are accepted in order, so once one
     /// has inherited the options, all later ones have.
     fn set_options(&mut self, client: &Client) {
-        let options = &self.shared.settings.socket;
+        let options = &self.shared.settings().socket;
         let inherited = &mut self.options_inherited[client.listener];
         *inherited = *inherited || options.are_inherited_by(&client.socket);
         if !*inherited {
@@ -188,14 +165,6 @@ impl<'s, M> Acceptor<'s, M> {
         if self.warnings[kind as usize].allow().is_some() {
             log::write(Level::WARN, None, message);
         }
-    }
-}
-
-/// An IPv4 client of an IPv6 listener gets its IPv4 address.
-pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
-    match address.ip().to_canonical() {
-        ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
-        _ => address,
     }
 }
 

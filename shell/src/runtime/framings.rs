@@ -6,14 +6,14 @@ use millpond_core::Error;
 use millpond_core::framing::{Framing, measure};
 
 /// How many framings from `set_framing` get a number. Payloads for any more go unchecked.
-const MOST_ADOPTED: usize = 64;
+const MAX_ADOPTED: usize = 64;
 const UNNUMBERED: u32 = u32::MAX;
 
 /// The listeners' framings, then those that connections have changed to.
-pub(super) struct Framings {
+pub(crate) struct Framings {
     listeners: Box<[Arc<dyn Framing>]>,
     /// Filled from the front.
-    adopted: [OnceLock<&'static dyn Framing>; MOST_ADOPTED],
+    adopted: [OnceLock<&'static dyn Framing>; MAX_ADOPTED],
     max_wire: usize,
 }
 
@@ -21,7 +21,7 @@ impl Framings {
     pub fn new(listeners: &[Arc<dyn Framing>], max_wire: usize) -> Self {
         Self {
             listeners: listeners.into(),
-            adopted: [const { OnceLock::new() }; MOST_ADOPTED],
+            adopted: [const { OnceLock::new() }; MAX_ADOPTED],
             max_wire,
         }
     }
@@ -48,7 +48,7 @@ impl Framings {
     /// Refuses a payload that no framing can carry, with the first listener's error.
     pub fn check_any(&self, payload: &[u8]) -> Result<(), Error> {
         self.check(0, payload).or_else(|error| {
-            let may_be_more = self.adopted[MOST_ADOPTED - 1].get().is_some();
+            let may_be_more = self.adopted[MAX_ADOPTED - 1].get().is_some();
             let carried = self.all().skip(1).any(|framing| self.carry(framing, payload).is_ok());
             if carried || may_be_more { Ok(()) } else { Err(error) }
         })

@@ -10,11 +10,12 @@ use millpond_core::framing::{DecodeState, FrameError, Framing};
 use millpond_core::pool::{BlockRecord, Entry};
 use millpond_core::{Capacity, ConnId};
 
-use super::builder::Settings;
 use super::inbox;
+use super::settings::Settings;
+use crate::error::invalid;
 
 const MIB: usize = 1024 * 1024;
-const MOST_THREADS: usize = 255;
+const MAX_THREADS: usize = 255;
 /// Lets a connection change to a framing with a longer header than its listener's.
 const HEADER_MARGIN: usize = 128;
 /// Jobs beyond one for each worker. They keep the workers busy while results travel back.
@@ -25,13 +26,13 @@ const MEMORY_PER_MESSAGE: usize = 2048;
 /// includes two `OVERLAPPED` records, with their requests.
 const SHELL_BYTES_PER_CONNECTION: usize = if cfg!(windows) { 384 } else { 128 };
 
-pub(super) struct Plan {
-    pub lanes: Vec<Lane>,
-    most_workers: usize,
+pub(crate) struct Plan {
+    shards: Vec<ShardPlan>,
+    max_workers: usize,
 }
 
 /// One I/O thread's share.
-pub(super) struct Lane {
+pub(crate) struct ShardPlan {
     pub capacity: Capacity,
     pub max_accepted: usize,
 }
@@ -60,8 +61,7 @@ pub struct MemoryBudget {
 impl Plan {
     pub fn new(settings: &Settings, framings: &[Arc<dyn Framing>]) -> io::Result<Self> {
         let &Settings { max_connections, max_frame, reserve_outbound, .. } = settings;
-        let cores =
-            || std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let threads = settings.io_threads.unwrap_or_else(cores);
         check(settings, threads)?;
         let threads = threads.min(max_connections - reserve_outbound);
@@ -76,7 +76,7 @@ impl Plan {
             max_connections.div_ceil(threads) < ConnId::MAX_SLOTS,
             "an I/O thread holds 16 million connections at most; add I/O threads",
         )?;
-        let most_workers =
+        let max_workers =
             settings.workers.map(|size| size.checked()).transpose()?.map_or(0, |size| size.max);
 
         let wire =
@@ -92,42 +92,42 @@ impl Plan {
         )?;
         let memory = settings.memory.unwrap_or((64 * MIB).saturating_mul(threads).max(256 * MIB));
         #[cfg(target_pointer_width = "32")]
-        check_address_space(memory, max_connections, max_wire, threads, most_workers)?;
+        check_address_space(memory, max_connections, max_wire, threads, max_workers)?;
         let share =
-            |total: usize, lane: usize| total / threads + usize::from(lane < total % threads);
-        let fit = |memory: usize, lane| {
-            let max_accepted = share(max_connections - reserve_outbound, lane);
-            let connections = max_accepted + share(reserve_outbound, lane);
-            // No connection can use more than `most`, so a larger limit takes no more memory.
-            let per_lane = |total: Option<usize>, each: usize, most: usize| {
+            |total: usize, shard: usize| total / threads + usize::from(shard < total % threads);
+        let fit = |memory: usize, shard| {
+            let max_accepted = share(max_connections - reserve_outbound, shard);
+            let connections = max_accepted + share(reserve_outbound, shard);
+            // No connection can use more than `limit`, so a larger total takes no more memory.
+            let per_shard = |total: Option<usize>, each: usize, limit: usize| {
                 total
                     .map_or((each * connections).max(1024), |total| total.div_ceil(threads))
-                    .min(most.saturating_mul(connections))
+                    .min(limit.saturating_mul(connections))
                     .min(1 << 30)
             };
             let capacity = Capacity {
-                timers: per_lane(settings.max_timers, 8, Capacity::TIMERS_PER_CONNECTION),
-                memberships: per_lane(
+                timers: per_shard(settings.max_timers, 8, Capacity::TIMERS_PER_CONNECTION),
+                memberships: per_shard(
                     settings.max_memberships,
                     16,
                     Capacity::GROUPS_PER_CONNECTION,
                 ),
-                messages: if most_workers > 0 {
+                messages: if max_workers > 0 {
                     (memory / threads / MEMORY_PER_MESSAGE).max(2 * connections)
                 } else {
                     0
                 },
-                jobs: if most_workers > 0 {
-                    (most_workers + QUEUED_JOBS).min(connections)
+                jobs: if max_workers > 0 {
+                    (max_workers + QUEUED_JOBS).min(connections)
                 } else {
                     0
                 },
                 outbox: true,
                 ..Capacity::fit(connections, max_frame, max_wire, memory / threads)?
             };
-            Some(Lane { capacity, max_accepted })
+            Some(ShardPlan { capacity, max_accepted })
         };
-        let lanes = (0..threads).map(|lane| fit(memory, lane)).collect::<Option<_>>().ok_or_else(|| {
+        let shards = (0..threads).map(|shard| fit(memory, shard)).collect::<Option<_>>().ok_or_else(|| {
             let mut sizes = std::iter::successors(Some(64 * 1024usize), |size| size.checked_mul(2));
             let enough = sizes.find(|&size| size > memory && fit(size, 0).is_some()).unwrap_or(usize::MAX);
             invalid(format!(
@@ -138,14 +138,20 @@ impl Plan {
                 size(enough),
             ))
         })?;
-        Ok(Self { lanes, most_workers })
+        Ok(Self { shards, max_workers })
+    }
+
+    /// One plan for each I/O thread.
+    #[inline]
+    pub fn shards(&self) -> &[ShardPlan] {
+        &self.shards
     }
 
     pub fn budget(&self) -> MemoryBudget {
-        let scratch = self.lanes[0].capacity.scratch_len();
+        let scratch = self.shards[0].capacity.scratch_len();
         let mut budget =
-            MemoryBudget { workers: self.most_workers * scratch, ..MemoryBudget::default() };
-        for Lane { capacity, .. } in &self.lanes {
+            MemoryBudget { workers: self.max_workers * scratch, ..MemoryBudget::default() };
+        for ShardPlan { capacity, .. } in &self.shards {
             budget.buffers += capacity.buffer_bytes();
             budget.workers += capacity.job_bytes();
             budget.tables += capacity.words() * size_of::<u64>()
@@ -199,7 +205,7 @@ fn check(settings: &Settings, threads: usize) -> io::Result<()> {
         engine.write_timeout,
         engine.connect_timeout,
     ]);
-    require((1..=MOST_THREADS).contains(&threads), "I/O threads must number 1 to 255")?;
+    require((1..=MAX_THREADS).contains(&threads), "I/O threads must number 1 to 255")?;
     require(settings.max_connections > 0, "the connection limit must be at least 1")?;
     require(
         settings.reserve_outbound < settings.max_connections,
@@ -217,11 +223,7 @@ fn check(settings: &Settings, threads: usize) -> io::Result<()> {
 }
 
 fn require(holds: bool, message: &str) -> io::Result<()> {
-    if holds { Ok(()) } else { Err(invalid(message.into())) }
-}
-
-pub(super) fn invalid(message: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, message)
+    if holds { Ok(()) } else { Err(invalid(message)) }
 }
 
 fn size(bytes: usize) -> ByteSize {

@@ -9,7 +9,7 @@ use std::sync::Once;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A socket file that we made. Dropping this removes the file.
-pub(super) struct SocketFile {
+pub(crate) struct SocketFile {
     /// The path is absolute, since the program may change its directory.
     path: PathBuf,
     identity: Identity,

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Size, Stats};
+use super::size::Size;
+use super::stats::{Gauges, Stats};
 use crate::sync::{Padded, lock, wait};
 
 /// How often the manager looks while work is arriving. It is also a task's time slice.
@@ -20,11 +21,11 @@ const SHRINK_EVERY: Duration = Duration::from_secs(1);
 const FLUSH_EVERY: Duration = Duration::from_micros(100);
 
 thread_local! {
-    /// The address of the crew that this thread works for.
-    static EMPLOYER: Cell<usize> = const { Cell::new(0) };
+    /// The address of the pool that this thread is a worker of.
+    static CURRENT_POOL: Cell<usize> = const { Cell::new(0) };
 }
 
-/// What a crew does with its tasks.
+/// What a pool does with its tasks.
 pub(crate) trait Work<T>: Sync {
     /// What each worker keeps between tasks.
     type Local;
@@ -38,25 +39,25 @@ pub(crate) trait Work<T>: Sync {
     fn flush(&self) {}
 }
 
-pub(crate) struct Crew<T> {
+pub(crate) struct ThreadPool<T> {
     size: Size,
     capacity: usize,
-    state: Mutex<State<T>>,
+    state: Mutex<QueueState<T>>,
     has_work: Condvar,
     has_room: Condvar,
     needs_manager: Condvar,
     /// Counts the manager's ticks. One follows the start of every task.
     slice: Padded<AtomicU32>,
-    pub gauges: Arc<Gauges>,
+    gauges: Arc<Gauges>,
 }
 
-struct State<T> {
+struct QueueState<T> {
     queue: VecDeque<T>,
     submitted: u64,
     threads: usize,
     /// Threads that are not running a task, including those that are still starting.
     free: usize,
-    /// The fewest free threads since the pool last thought about shrinking.
+    /// The fewest free threads since the pool last checked whether to shrink.
     least_free: usize,
     asleep: usize,
     /// A worker was woken and has not looked at the queue yet.
@@ -67,24 +68,13 @@ struct State<T> {
     finishing: bool,
 }
 
-/// A crew's numbers, readable without its lock or its type.
-#[derive(Default)]
-pub(crate) struct Gauges([AtomicUsize; 3]);
-
-impl Gauges {
-    pub fn read(&self) -> Stats {
-        let [threads, busy, queued] = self.0.each_ref().map(|gauge| gauge.load(Relaxed));
-        Stats { threads, busy, queued }
-    }
-}
-
 pub(crate) fn manager_thread() -> thread::Builder {
     thread::Builder::new().name("millpond-manager".into())
 }
 
-impl<T: Send> Crew<T> {
+impl<T: Send> ThreadPool<T> {
     pub fn new(size: Size, capacity: usize, gauges: Arc<Gauges>) -> Self {
-        let state = State {
+        let state = QueueState {
             queue: VecDeque::with_capacity(capacity),
             submitted: 0,
             threads: 0,
@@ -140,12 +130,16 @@ impl<T: Send> Crew<T> {
         self.needs_manager.notify_one();
     }
 
-    /// Whether the calling thread is one of this crew's workers.
-    pub fn is_current(&self) -> bool {
-        EMPLOYER.get() == std::ptr::from_ref(self).addr()
+    pub fn stats(&self) -> Stats {
+        self.gauges.read()
     }
 
-    /// Is the manager, until the crew is finished. The workers are its scoped threads.
+    /// Whether the calling thread is one of this pool's workers.
+    pub fn is_current(&self) -> bool {
+        CURRENT_POOL.get() == std::ptr::from_ref(self).addr()
+    }
+
+    /// Runs the manager, until the pool is finished. The workers are its scoped threads.
     pub fn manage(&self, work: &impl Work<T>) {
         thread::scope(|scope| {
             let (mut seen, mut quiet, mut last_shrink) = (0, 0, Instant::now());
@@ -158,21 +152,21 @@ impl<T: Send> Crew<T> {
                 quiet = if waiting == 0 && state.submitted == seen { quiet + 1 } else { 0 };
                 seen = state.submitted;
 
-                let mut hires = self.size.min.saturating_sub(state.threads);
+                let mut to_spawn = self.size.min.saturating_sub(state.threads);
                 if state.free == 0 && (overdue || (waiting > 0 && state.threads == 0)) {
-                    hires = hires.max(waiting.min(state.threads.div_ceil(2).max(2)));
+                    to_spawn = to_spawn.max(waiting.min(state.threads.div_ceil(2).max(2)));
                 }
-                hires = hires.min(self.size.max - state.threads);
+                to_spawn = to_spawn.min(self.size.max - state.threads);
                 if last_shrink.elapsed() >= SHRINK_EVERY {
                     last_shrink = Instant::now();
                     self.shrink(&mut state);
                 }
-                state.threads += hires;
-                state.free += hires;
+                state.threads += to_spawn;
+                state.free += to_spawn;
                 drop(state);
 
                 let worker = || thread::Builder::new().name("millpond-worker".into());
-                let failed = (0..hires)
+                let failed = (0..to_spawn)
                     .filter(|_| worker().spawn_scoped(scope, || self.work(work)).is_err())
                     .count();
                 work.flush();
@@ -202,14 +196,14 @@ impl<T: Send> Crew<T> {
         });
     }
 
-    fn shrink(&self, state: &mut State<T>) {
+    fn shrink(&self, state: &mut QueueState<T>) {
         let unneeded = std::mem::replace(&mut state.least_free, state.free);
         state.retiring = unneeded.min(state.threads.saturating_sub(self.size.min)).div_ceil(2);
         (0..state.retiring).for_each(|_| self.has_work.notify_one());
     }
 
     fn work<W: Work<T>>(&self, work: &W) {
-        EMPLOYER.set(std::ptr::from_ref(self).addr());
+        CURRENT_POOL.set(std::ptr::from_ref(self).addr());
         let mut local = work.local();
         // When the oldest result that is not announced yet was started.
         let mut unflushed: Option<Instant> = None;
@@ -256,7 +250,11 @@ impl<T: Send> Crew<T> {
         }
     }
 
-    fn enqueue(&self, mut state: MutexGuard<'_, State<T>>, tasks: impl IntoIterator<Item = T>) {
+    fn enqueue(
+        &self,
+        mut state: MutexGuard<'_, QueueState<T>>,
+        tasks: impl IntoIterator<Item = T>,
+    ) {
         let before = state.queue.len();
         state.queue.extend(tasks);
         state.submitted += (state.queue.len() - before) as u64;
@@ -268,7 +266,7 @@ impl<T: Send> Crew<T> {
     }
 
     /// Waking a worker while holding the lock would only make it wait for the lock.
-    fn unlock_and_wake(&self, mut state: MutexGuard<'_, State<T>>) {
+    fn unlock_and_wake(&self, mut state: MutexGuard<'_, QueueState<T>>) {
         let wake = !state.queue.is_empty() && state.asleep > 0 && !state.waking;
         state.waking |= wake;
         self.publish(&state);
@@ -278,8 +276,8 @@ impl<T: Send> Crew<T> {
         }
     }
 
-    fn publish(&self, state: &State<T>) {
-        let values = [state.threads, state.threads - state.free, state.queue.len()];
-        self.gauges.0.iter().zip(values).for_each(|(gauge, value)| gauge.store(value, Relaxed));
+    fn publish(&self, state: &QueueState<T>) {
+        let (threads, queued) = (state.threads, state.queue.len());
+        self.gauges.write(Stats { threads, busy: threads - state.free, queued });
     }
 }

@@ -14,7 +14,7 @@ use crate::driver::socket::{Options, classify, start_connect};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
-pub(super) struct BacklogWaiters {
+pub(crate) struct BacklogWaiters {
     options: Options,
     by_path: HashMap<String, VecDeque<ConnId>>,
     retry_at: Instant,

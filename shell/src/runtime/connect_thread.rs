@@ -22,18 +22,18 @@ const MAX_TARGET: usize = 260;
 const WAKER: Token = Token(usize::MAX);
 
 /// How a connect ended. Its connection may have given up meanwhile.
-pub(super) type Answer = (ConnId, Result<Socket, IoError>);
+pub(crate) type Answer = (ConnId, Result<Socket, IoError>);
 
 /// The queues between the I/O threads and the connect thread.
-pub(super) struct ConnectThread {
-    inbox: Mutex<Inbox>,
+pub(crate) struct ConnectThread {
+    pending: Mutex<Pending>,
     waker: Arc<Waker>,
     /// The answers for each I/O thread.
     answers: Box<[Mutex<Vec<Answer>>]>,
 }
 
-/// Each list has at most one entry for each slot, so neither grows.
-struct Inbox {
+/// What the connect thread has yet to take. Each list has at most one entry for each slot, so neither grows.
+struct Pending {
     requests: Vec<Request>,
     /// Connects that gave up after the thread had taken their requests.
     cancelled: Vec<ConnId>,
@@ -50,29 +50,31 @@ impl ConnectThread {
     /// `slots` has each I/O thread's number of connections. The poll is for [`run`](Self::run).
     pub fn new(slots: impl Iterator<Item = usize> + Clone) -> io::Result<(Self, Poll)> {
         let (poll, total) = (Poll::new()?, slots.clone().sum());
-        let inbox = Mutex::new(Inbox {
+        let pending = Mutex::new(Pending {
             requests: Vec::with_capacity(total),
             cancelled: Vec::with_capacity(total),
             finished: false,
         });
         let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
         let answers = slots.map(|slots| Mutex::new(Vec::with_capacity(slots))).collect();
-        Ok((Self { inbox, waker, answers }, poll))
+        Ok((Self { pending, waker, answers }, poll))
     }
 
     /// Starts a connect to `HOST:PORT` or `unix:PATH`.
     pub fn request(&self, conn: ConnId, text: &str) -> Result<(), IoError> {
         let (mut target, len) = ([0; MAX_TARGET], text.len());
         target.get_mut(..len).ok_or(IoError::Unresolved)?.copy_from_slice(text.as_bytes());
-        self.post(|inbox| inbox.requests.push(Request { conn, target, len }));
+        self.post(|pending| pending.requests.push(Request { conn, target, len }));
         Ok(())
     }
 
     /// Forgets a connect, and closes its sockets.
     pub fn cancel(&self, conn: ConnId) {
-        self.post(|inbox| match inbox.requests.iter().rposition(|request| request.conn == conn) {
-            Some(untaken) => _ = inbox.requests.swap_remove(untaken),
-            None => inbox.cancelled.push(conn),
+        self.post(|pending| {
+            match pending.requests.iter().rposition(|request| request.conn == conn) {
+                Some(untaken) => _ = pending.requests.swap_remove(untaken),
+                None => pending.cancelled.push(conn),
+            }
         });
     }
 
@@ -83,7 +85,7 @@ impl ConnectThread {
 
     /// Makes [`run`](Self::run) return.
     pub fn finish(&self) {
-        self.post(|inbox| inbox.finished = true);
+        self.post(|pending| pending.finished = true);
     }
 
     /// The thread's loop. It calls `notify` with the number of an I/O thread that has an answer.
@@ -98,13 +100,13 @@ impl ConnectThread {
             notify(shard);
         };
         loop {
-            let mut inbox = lock(&self.inbox);
-            if inbox.finished {
+            let mut pending = lock(&self.pending);
+            if pending.finished {
                 return Ok(());
             }
-            let cancelled: HashSet<_> = inbox.cancelled.drain(..).collect();
-            let requests: Vec<_> = inbox.requests.drain(..).collect();
-            drop(inbox);
+            let cancelled: HashSet<_> = pending.cancelled.drain(..).collect();
+            let requests: Vec<_> = pending.requests.drain(..).collect();
+            drop(pending);
 
             if !cancelled.is_empty() {
                 resolver.forget(&cancelled);
@@ -131,11 +133,11 @@ impl ConnectThread {
         }
     }
 
-    fn post(&self, change: impl FnOnce(&mut Inbox)) {
-        let mut inbox = lock(&self.inbox);
-        let was_empty = inbox.requests.is_empty() && inbox.cancelled.is_empty();
-        change(&mut inbox);
-        drop(inbox);
+    fn post(&self, change: impl FnOnce(&mut Pending)) {
+        let mut pending = lock(&self.pending);
+        let was_empty = pending.requests.is_empty() && pending.cancelled.is_empty();
+        change(&mut pending);
+        drop(pending);
         if was_empty {
             // Waking fails only once the poll is gone, and then there is nothing to wake.
             let _ = self.waker.wake();

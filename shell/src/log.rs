@@ -12,6 +12,8 @@ use tracing::Level;
 
 use crate::sync::{lock, wait};
 
+/// The `tracing` target, which users' filters may name.
+const TARGET: &str = "millpond::server::log";
 /// The most lines that wait for the subscriber. Any more are dropped and counted.
 const MAX_QUEUED: usize = 4096;
 /// A longer line is cut.
@@ -35,12 +37,12 @@ pub(crate) fn write(level: Level, conn: Option<ConnId>, message: fmt::Arguments<
 }
 
 /// Logs a client's arrival.
-pub(super) fn opened(conn: ConnId, peer: Option<SocketAddr>) {
+pub(crate) fn opened(conn: ConnId, peer: Option<SocketAddr>) {
     write(Level::DEBUG, Some(conn), format_args!("opened peer={peer:?}"));
 }
 
 /// Keeps the log thread running. Each server holds one until it has stopped.
-pub(super) struct LogThread(());
+pub(crate) struct LogThread(());
 
 impl LogThread {
     pub fn start() -> io::Result<Self> {
@@ -98,9 +100,9 @@ impl Line {
         let conn = self.conn.map(tracing::field::display);
         let text = String::from_utf8_lossy(&self.text.get_ref()[..self.text.position() as usize]);
         match self.level {
-            Level::DEBUG => tracing::debug!(conn, "{text}"),
-            Level::INFO => tracing::info!(conn, "{text}"),
-            _ => tracing::warn!(conn, "{text}"),
+            Level::DEBUG => tracing::debug!(target: TARGET, conn, "{text}"),
+            Level::INFO => tracing::info!(target: TARGET, conn, "{text}"),
+            _ => tracing::warn!(target: TARGET, conn, "{text}"),
         }
     }
 }
@@ -149,7 +151,7 @@ fn emit_lines(mut lines: Vec<Line>) {
 
 /// Allows a few lines in each window, and counts the rest.
 #[derive(Default)]
-pub(super) struct Throttle<const LINES: u32> {
+pub(crate) struct Throttle<const LINES: u32> {
     window_start: Option<Instant>,
     lines: u32,
     suppressed: u64,
@@ -172,7 +174,7 @@ impl<const LINES: u32> Throttle<LINES> {
 
 /// Logs why connections closed.
 #[derive(Default)]
-pub(super) struct CloseLog(Mutex<Throttle<10>>);
+pub(crate) struct CloseLog(Mutex<Throttle<10>>);
 
 impl CloseLog {
     pub fn closed(&self, conn: ConnId, reason: CloseReason) {

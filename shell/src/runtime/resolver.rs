@@ -17,7 +17,7 @@ const MAX_LOOKUPS: usize = 64;
 /// A name and its addresses, of which it has none if the lookup failed.
 type Resolved = (String, Vec<SocketAddr>);
 
-pub(super) struct Resolver {
+pub(crate) struct Resolver {
     /// The connects that wait for each name which is queued or being looked up.
     waiters: HashMap<String, Vec<ConnId>>,
     queued: VecDeque<String>,

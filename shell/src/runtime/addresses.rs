@@ -10,7 +10,7 @@ use millpond_core::ConnId;
 use super::sizing::Plan;
 use crate::sync::lock;
 
-pub(super) struct AddressLimit {
+pub(crate) struct AddressLimit {
     limit: usize,
     table: Mutex<Table>,
 }
@@ -26,7 +26,7 @@ struct Table {
 impl AddressLimit {
     pub fn new(limit: usize, plan: &Plan) -> Self {
         let owners: Vec<_> =
-            plan.lanes.iter().map(|lane| vec![None; lane.capacity.connections]).collect();
+            plan.shards().iter().map(|shard| vec![None; shard.capacity.connections]).collect();
         let counts = HashMap::with_capacity(2 * (owners.iter().map(Vec::len).sum::<usize>() + 1));
         Self { limit, table: Mutex::new(Table { counts, owners, refused: 0 }) }
     }
@@ -46,7 +46,8 @@ impl AddressLimit {
         lock(&self.table).owners[usize::from(conn.engine())][conn.slot()] = Some(address);
     }
 
-    pub fn release_conn(&self, conn: ConnId) {
+    /// Stops counting a connection that has closed.
+    pub fn remove(&self, conn: ConnId) {
         let table = &mut *lock(&self.table);
         let address = table.owners[usize::from(conn.engine())][conn.slot()].take();
         if let Some(Entry::Occupied(mut count)) = address.map(|address| table.counts.entry(address))

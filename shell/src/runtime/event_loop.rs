@@ -1,7 +1,6 @@
 //! The loop of one I/O thread, over any driver.
 
 use std::io;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use millpond_core::cluster::Job;
@@ -9,34 +8,36 @@ use millpond_core::io::{Backlog, Done, Op, Port};
 use millpond_core::{ConnId, Engine, Handler, Instant, Opened, Origin};
 use socket2::Socket;
 
-use super::Shared;
-use super::acceptor::{Acceptor, Client, canonical};
+use super::acceptor::Acceptor;
+use super::client::{Client, canonical};
 use super::connect_thread::ConnectThread;
 use super::connector::Connector;
-use super::inbox::Exchange;
-use super::jobs::Workshop;
+use super::exchange::Exchange;
+use super::jobs::JobDispatcher;
+use super::shared::Shared;
+use super::stop::Stop;
 use crate::driver::{Driver, Source};
-use crate::sync::lock;
+use crate::log;
 
 /// A long run of sends stops to take in input after this many, and each time that has doubled.
 /// Broadcasts that came meanwhile then reach the remaining members in the same send.
-const FIRST_LOOK: i32 = 32;
+const SENDS_BEFORE_REAP: i32 = 32;
 
-/// What an I/O thread works with.
-pub(super) struct Team<'t, 'm, H: Handler<M>, M> {
+/// The parts of the server that every I/O thread borrows.
+pub(crate) struct ThreadContext<'t, 'm, H: Handler<M>, M> {
     pub shared: &'m Shared<M>,
     pub connect_thread: &'m ConnectThread,
-    pub workshop: Option<&'t Workshop<'m, H, M>>,
+    pub dispatcher: Option<&'t JobDispatcher<'m, H, M>>,
     /// Where every engine's clock starts.
     pub epoch: std::time::Instant,
 }
 
-pub(super) struct EventLoop<'t, 'm, D, H: Handler<M>, M> {
-    team: Team<'t, 'm, H, M>,
-    lane: usize,
+pub(crate) struct EventLoop<'t, 'm, D, H: Handler<M>, M> {
+    context: ThreadContext<'t, 'm, H, M>,
+    shard: usize,
     driver: D,
     engine: Engine<'m, H, M>,
-    /// Only the first thread's has listeners.
+    /// Only the first thread's acceptor has listeners.
     acceptor: Acceptor<'m, M>,
     connector: Connector<'m>,
     exchange: Exchange<'m, M>,
@@ -52,62 +53,67 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
     EventLoop<'t, 'm, D, H, M>
 {
     pub fn new(
-        team: Team<'t, 'm, H, M>,
-        lane: usize,
+        context: ThreadContext<'t, 'm, H, M>,
+        shard: usize,
         engine: Engine<'m, H, M>,
         mut driver: D,
         listeners: Vec<Socket>,
     ) -> io::Result<Self> {
-        let (shared, capacity) = (team.shared, &team.shared.plan.lanes[lane].capacity);
+        let (shared, capacity) = (context.shared, &context.shared.plan().shards()[shard].capacity);
         Ok(Self {
             acceptor: Acceptor::new(shared, listeners, &mut driver)?,
-            connector: Connector::new(shared.settings.socket, team.connect_thread, lane, capacity),
-            exchange: Exchange::new(shared, lane),
+            connector: Connector::new(
+                shared.settings().socket,
+                context.connect_thread,
+                shard,
+                capacity,
+            ),
+            exchange: Exchange::new(shared, shard),
             clients: Vec::with_capacity(capacity.connections),
             jobs: Vec::with_capacity(capacity.jobs),
             probes: Vec::with_capacity(capacity.connections),
             alarm: Instant::ZERO,
-            team,
-            lane,
+            context,
+            shard,
             driver,
             engine,
         })
     }
 
     pub fn run(mut self) -> io::Result<()> {
-        let lane = &self.team.shared.directory.lanes[self.lane];
+        let shard = &self.context.shared.directory().shards()[self.shard];
         loop {
-            let (rung, now) = (lane.bell.get_up(), self.now());
+            let (notified, now) = (shard.notifier().unpark(), self.now());
             self.engine.advance(now);
             self.driver.reap(&mut self.engine);
-            self.take_in(rung, now);
+            self.take_in(notified, now);
             self.submit()?;
-            if let Some(workshop) = self.team.workshop {
-                workshop.dispatch(&mut self.engine, &mut self.jobs);
+            if let Some(dispatcher) = self.context.dispatcher {
+                dispatcher.dispatch(&mut self.engine, &mut self.jobs);
             }
             self.exchange.pass_on(&mut self.engine);
             let stats = self.engine.stats();
-            *lock(&lane.stats) = stats;
+            shard.set_stats(stats);
             self.exchange.account(stats.messages.used);
             if self.engine.is_finished() {
                 return Ok(());
             }
             let timeout = self.next_deadline().and_then(|deadline| self.timeout(now, deadline));
-            let timeout = if lane.bell.lie_down() { timeout } else { Some(Duration::ZERO) };
+            let timeout = if shard.notifier().try_park() { timeout } else { Some(Duration::ZERO) };
             self.driver.wait(timeout, &mut self.engine)?;
         }
     }
 
     /// Takes in what does not come from a connection's own socket.
-    fn take_in(&mut self, rung: bool, now: Instant) {
-        let shared = self.team.shared;
-        if rung && shared.directory.is_stopping() {
+    fn take_in(&mut self, notified: bool, now: Instant) {
+        let shared = self.context.shared;
+        if notified && let Some(stop) = shared.directory().requested_stop() {
             self.acceptor.stop(&mut self.driver);
-            let is_urgent = shared.grace_ended.load(SeqCst);
-            self.engine.shut_down(if is_urgent { Duration::ZERO } else { shared.settings.grace });
+            let is_urgent = stop == Stop::Now;
+            self.engine.shut_down(if is_urgent { Duration::ZERO } else { shared.settings().grace });
         }
-        if rung {
-            shared.inboxes[self.lane].take_clients(&mut self.clients);
+        if notified {
+            shared.inboxes()[self.shard].take_clients(&mut self.clients);
         }
         self.acceptor.accept(now, &mut self.driver, &mut self.clients);
         if !self.clients.is_empty() {
@@ -115,19 +121,19 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             clients.drain(..).for_each(|client| self.open(client));
             self.clients = clients;
         }
-        self.connector.poll(rung, &mut self.driver, &mut self.engine);
-        if let Some(workshop) = self.team.workshop {
-            workshop.collect(self.lane, &mut self.engine, &mut self.jobs);
+        self.connector.poll(notified, &mut self.driver, &mut self.engine);
+        if let Some(dispatcher) = self.context.dispatcher {
+            dispatcher.collect(self.shard, &mut self.engine, &mut self.jobs);
         }
-        if rung || self.exchange.is_blocked() {
+        if notified || self.exchange.is_blocked() {
             self.exchange.receive(&mut self.engine);
         }
     }
 
     fn open(&mut self, client: Client) {
-        let shared = self.team.shared;
-        let endpoint = &shared.endpoints[client.listener];
-        let local = match endpoint.address {
+        let shared = self.context.shared;
+        let endpoint = &shared.endpoints()[client.listener];
+        let local = match endpoint.address() {
             Some(any) if any.ip().is_unspecified() => {
                 client.socket.local_addr().ok().and_then(|ours| ours.as_socket())
             }
@@ -138,12 +144,12 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
             local: local.map(canonical),
             origin: Origin::Listener(client.listener),
         };
-        // Its slot was claimed, so only a server that is stopping refuses it.
-        let Ok(conn) = self.engine.open_with(&opened, &*endpoint.framing) else {
+        // The client's slot was claimed, so only a server that is stopping refuses it.
+        let Ok(conn) = self.engine.open_with(&opened, endpoint.framing()) else {
             return client.reset();
         };
-        super::log::opened(conn, client.peer);
-        if let Some((addresses, peer)) = shared.directory.addresses.as_ref().zip(client.peer) {
+        log::opened(conn, client.peer);
+        if let Some((addresses, peer)) = shared.directory().addresses().zip(client.peer) {
             addresses.assign(conn, peer.ip());
         }
         let source = Source { listener: Some(client.listener), is_unix: client.peer.is_none() };
@@ -157,8 +163,8 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
                 return Ok(());
             }
             // A socket no longer shows the bytes that a finished operation has moved, so the
-            // engine must hear of those before it judges a peer by what a probe saw.
-            self.look_around()?;
+            // engine must hear of those before it checks a timeout against a probe.
+            self.reap_mid_turn()?;
             for (conn, backlog) in self.probes.drain(..) {
                 self.engine.complete(Done::Probe { conn, backlog });
             }
@@ -166,8 +172,8 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
     }
 
     fn start_operations(&mut self) -> io::Result<()> {
-        // Sends that answer no receive, as in a broadcast, and how many call for a look at the input.
-        let (mut fan_out, mut look_at) = (0, FIRST_LOOK);
+        // Sends that answer no receive, as in a broadcast, and how many call for a reap.
+        let (mut fan_out, mut reap_at) = (0, SENDS_BEFORE_REAP);
         while let Some(op) = self.engine.poll_op() {
             let Self { engine, driver, connector, probes, .. } = self;
             fan_out +=
@@ -183,22 +189,22 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
                     driver.cancel(conn, engine);
                     engine.complete(Done::Cancel(conn));
                 }
-                Op::Close { conn, reset } => driver.release(conn, reset, engine),
+                Op::Close { conn, reset } => driver.close(conn, reset, engine),
             }
-            if fan_out == look_at {
-                look_at = look_at.saturating_mul(2);
-                self.look_around()?;
+            if fan_out == reap_at {
+                reap_at = reap_at.saturating_mul(2);
+                self.reap_mid_turn()?;
             }
         }
         Ok(())
     }
 
     /// Completes what has finished, in the middle of a turn.
-    fn look_around(&mut self) -> io::Result<()> {
+    fn reap_mid_turn(&mut self) -> io::Result<()> {
         self.driver.wait(Some(Duration::ZERO), &mut self.engine)?;
         self.driver.reap(&mut self.engine);
-        // That may also have found a client or a connect, which the next turn takes in.
-        self.team.shared.directory.lanes[self.lane].bell.ring();
+        // The reap may also have found a client or a connect, which the next turn takes in.
+        self.context.shared.directory().notify(self.shard);
         Ok(())
     }
 
@@ -224,14 +230,14 @@ impl<'t, 'm, D: Driver<'m>, H: Handler<M, Session: Send> + Sync, M: Send>
     }
 
     fn now(&self) -> Instant {
-        Instant::ZERO + self.team.epoch.elapsed()
+        Instant::ZERO + self.context.epoch.elapsed()
     }
 }
 
-impl<H: Handler<M>, M> Clone for Team<'_, '_, H, M> {
+impl<H: Handler<M>, M> Clone for ThreadContext<'_, '_, H, M> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<H: Handler<M>, M> Copy for Team<'_, '_, H, M> {}
+impl<H: Handler<M>, M> Copy for ThreadContext<'_, '_, H, M> {}

@@ -1,27 +1,43 @@
-//! A server's settings, and their defaults.
+//! A server and its builder. They share a file because each makes the other.
 
 use std::marker::PhantomData;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use millpond_core::framing::{Framing, Lines};
-use millpond_core::{Capacity, Config};
-use tracing::Level;
+use millpond_core::framing::Framing;
+use millpond_core::{Capacity, Config, Conn, Error, Handler};
 
-use super::descriptors::Descriptors;
-use super::directory::Directory;
-use super::inbox::Inbox;
-use super::log::{self, LogThread};
-use super::sizing::Plan;
-use super::{Listener, Owner, Server, Shared, host};
-use crate::driver::socket::Options;
-use crate::driver::{Backend, Reactor, Waker};
-use crate::sync::Padded;
+use super::handle::Handle;
+use super::listener::Listener;
+use super::running::Running;
+use crate::driver::Backend;
+use crate::runtime::{
+    ConnectionLimits, DEFAULT_MAX_CONNECTIONS, Endpoint, MemoryBudget, Plan, Reserve, Runtime,
+    Settings,
+};
 use crate::workers::Size;
 
-const DEFAULT_MAX_CONNECTIONS: usize = 10_000;
+/// A server that is bound to its addresses. Clients wait in the backlog until it runs.
+///
+/// ```
+/// use std::io::{Read, Write};
+///
+/// let server = millpond::Server::builder().max_connections(100).bind("127.0.0.1:0")?;
+/// let mut client = std::net::TcpStream::connect(server.local_addr().unwrap())?;
+/// let running = server.spawn(|conn, line| conn.send(&line.to_ascii_uppercase()))?;
+///
+/// client.write_all(b"hello\n")?;
+/// let mut reply = [0; 6];
+/// client.read_exact(&mut reply)?;
+/// assert_eq!(&reply, b"HELLO\n");
+/// running.stop()?;
+/// # std::io::Result::Ok(())
+/// ```
+pub struct Server<M = ()> {
+    runtime: Runtime<M>,
+}
 
 /// Collects a [`Server`]'s settings. Those that cannot work together are refused when it is bound.
 ///
@@ -45,63 +61,101 @@ pub struct Builder<M = ()> {
     messages: PhantomData<fn(M)>,
 }
 
-/// The connection limit and the outbound reserve as they were asked for. [`Settings`] gets their
-/// final values.
-#[derive(Clone, Copy)]
-struct ConnectionLimits {
-    total: Option<usize>,
-    outbound: Reserve,
+impl Server {
+    /// The default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Serves with `on_frame` as the frame hook, until a [`Handle`] stops the server.
+    pub fn run(
+        self,
+        on_frame: impl Fn(&mut Conn, &[u8]) -> Result<(), Error> + Sync,
+    ) -> io::Result<()> {
+        self.run_handler(on_frame)
+    }
+
+    /// Like [`run`](Self::run), but returns once the server has started.
+    pub fn spawn(
+        self,
+        on_frame: impl Fn(&mut Conn, &[u8]) -> Result<(), Error> + Send + Sync + 'static,
+    ) -> io::Result<Running> {
+        self.spawn_handler(on_frame)
+    }
 }
 
-#[derive(Clone, Copy)]
-enum Reserve {
-    Total(usize),
-    PerClient(usize),
-}
+impl<M: Send> Server<M> {
+    /// Serves with `handler`, until a [`Handle`] stops the server.
+    pub fn run_handler<H>(self, handler: H) -> io::Result<()>
+    where
+        H: Handler<M, Session: Send> + Sync,
+    {
+        self.runtime.run(&handler, &|| ())
+    }
 
-pub(super) struct Settings {
-    pub framing: Arc<dyn Framing>,
-    /// The engines' timeouts and watermark. Its other fields are set for each engine.
-    pub engine: Config<'static>,
-    pub backend: Backend,
-    pub io_threads: Option<usize>,
-    pub max_connections: usize,
-    pub max_per_address: Option<usize>,
-    pub reserve_outbound: usize,
-    pub max_frame: usize,
-    pub memory: Option<usize>,
-    pub max_timers: Option<usize>,
-    pub max_memberships: Option<usize>,
-    pub workers: Option<Size>,
-    pub socket: Options,
-    pub grace: Duration,
+    /// Like [`run_handler`](Self::run_handler), but returns once the server has started.
+    pub fn spawn_handler<H>(self, handler: H) -> io::Result<Running<M>>
+    where
+        H: Handler<M, Session: Send> + Send + Sync + 'static,
+        M: 'static,
+    {
+        let handle = self.handle();
+        let thread = std::thread::Builder::new().name("millpond".into());
+        let ((ready, readies), io_threads) = (std::sync::mpsc::channel(), self.io_threads());
+        let thread = thread.spawn(move || self.runtime.run(&handler, &|| _ = ready.send(())))?;
+        let mut running = Running::new(handle, thread);
+        if readies.iter().take(io_threads).count() < io_threads {
+            running.wait()?;
+        }
+        Ok(running)
+    }
+
+    /// A way to reach the server from any thread, which a handler can also keep.
+    pub fn handle(&self) -> Handle<M> {
+        Handle::new(Arc::clone(self.runtime.shared()))
+    }
+
+    /// The address of the first listener, with the port that was chosen for port 0. `None` if it
+    /// is a Unix socket.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.local_addrs().next().flatten()
+    }
+
+    /// The address of each listener, in the order they were added.
+    pub fn local_addrs(&self) -> impl Iterator<Item = Option<SocketAddr>> {
+        self.runtime.shared().endpoints().iter().map(Endpoint::address)
+    }
+
+    /// The backend in use, which is never `Auto`.
+    pub fn backend(&self) -> Backend {
+        self.runtime.backend()
+    }
+
+    /// How many I/O threads it has.
+    pub fn io_threads(&self) -> usize {
+        self.runtime.shared().plan().shards().len()
+    }
+
+    /// The connection limit. One that was not set may have shrunk to fit the host.
+    pub fn max_connections(&self) -> usize {
+        self.runtime.shared().settings().max_connections
+    }
+
+    /// The most memory that it will use.
+    pub fn memory(&self) -> MemoryBudget {
+        self.runtime.shared().plan().budget()
+    }
 }
 
 impl Default for Builder {
     fn default() -> Self {
-        let settings = Settings {
-            framing: Arc::new(Lines::LF),
-            engine: Config::new(&Lines::LF),
-            backend: Backend::Auto,
-            io_threads: None,
-            max_connections: DEFAULT_MAX_CONNECTIONS,
-            max_per_address: None,
-            reserve_outbound: 0,
-            max_frame: 1024 * 1024,
-            memory: None,
-            max_timers: None,
-            max_memberships: None,
-            workers: None,
-            socket: Options { nodelay: true, keepalive: Some(Duration::from_secs(120)) },
-            grace: Duration::from_secs(10),
-        };
         let limits = ConnectionLimits { total: None, outbound: Reserve::Total(0) };
-        Self { settings, limits, listeners: Vec::new(), messages: PhantomData }
+        Self { settings: Settings::default(), limits, listeners: Vec::new(), messages: PhantomData }
     }
 }
 
 impl<M> Builder<M> {
-    /// The framing of every listener that does not set its own. [`Lines`] by default.
+    /// The framing of every listener that does not set its own. [`Lines`](crate::Lines) by default.
     pub fn framing(self, framing: impl Framing + 'static) -> Self {
         self.set(|settings| settings.framing = Arc::new(framing))
     }
@@ -245,7 +299,7 @@ impl<M> Builder<M> {
         self.set(|settings| settings.socket.keepalive = within)
     }
 
-    /// Sets the type of the messages that a [`Handle`](crate::Handle) can post to the handler.
+    /// Sets the type of the messages that a [`Handle`] can post to the handler.
     pub fn messages<T: Send>(self) -> Builder<T> {
         Builder {
             settings: self.settings,
@@ -270,32 +324,12 @@ impl<M> Builder<M> {
     /// descriptors if the connections need that. Under a tight `ulimit -v`, it also lowers the
     /// number of glibc's malloc arenas.
     pub fn build(self) -> io::Result<Server<M>> {
-        let Self { mut settings, limits, mut listeners, .. } = self;
-        let arena_bytes = host::limit_malloc_arenas();
-        let log_thread = LogThread::start()?;
+        let Self { settings, limits, mut listeners, .. } = self;
         if listeners.is_empty() {
             listeners.push(Listener::tcp("127.0.0.1:7878"));
         }
-        let framings: Vec<_> =
-            listeners.iter().map(|listener| listener.framing_or(&settings.framing)).collect();
-        fit_descriptors(&mut settings, limits, &framings)?;
-        let plan = fit_memory(&mut settings, &framings, host::memory())?;
-        let (backend, reactors) = choose_backend(settings.backend, plan.lanes.len())?;
-        let (reactors, wakers): (_, Vec<_>) = reactors.into_iter().unzip();
-        check_reservable(&plan, arena_bytes)?;
-        let (sockets, endpoints) = Listener::bind_all(listeners, &settings)?;
-
-        let directory = Directory::new(&settings, &plan, &framings, wakers);
-        let inboxes = plan.lanes.iter().map(|lane| Padded(Inbox::new(&lane.capacity))).collect();
-        let shared = Owner(Arc::new(Shared {
-            settings,
-            plan,
-            endpoints,
-            directory,
-            grace_ended: Arc::default(),
-            inboxes,
-        }));
-        Ok(Server { shared, backend, reactors, sockets, log_thread })
+        let listeners = listeners.into_iter().map(Listener::into_settings).collect();
+        Ok(Server { runtime: Runtime::bind(settings, limits, listeners)? })
     }
 
     /// The framing, settings, sizes and shutdown grace of one engine that does all the work.
@@ -304,7 +338,7 @@ impl<M> Builder<M> {
     ) -> io::Result<(Arc<dyn Framing>, Config<'static>, Capacity, Duration)> {
         let mut settings = Settings { io_threads: Some(1), workers: None, ..self.settings };
         self.limits.apply(&mut settings, DEFAULT_MAX_CONNECTIONS);
-        let capacity = Plan::new(&settings, &[])?.lanes[0].capacity;
+        let capacity = Plan::new(&settings, &[])?.shards()[0].capacity;
         Ok((settings.framing, settings.engine, capacity, settings.grace))
     }
 
@@ -314,138 +348,14 @@ impl<M> Builder<M> {
     }
 }
 
-impl ConnectionLimits {
-    /// `default` is the limit if none was set.
-    fn apply(self, settings: &mut Settings, default: usize) {
-        let total = self.total.unwrap_or(default);
-        settings.max_connections = total;
-        settings.reserve_outbound = match self.outbound {
-            Reserve::Total(outbound) => outbound,
-            Reserve::PerClient(each) => total - total / each.saturating_add(1),
-        };
-    }
-}
-
-/// Settles the connection limit, and gets the descriptors for it. There is a framing for each
-/// listener.
-fn fit_descriptors(
-    settings: &mut Settings,
-    limits: ConnectionLimits,
-    framings: &[Arc<dyn Framing>],
-) -> io::Result<()> {
-    limits.apply(settings, DEFAULT_MAX_CONNECTIONS);
-    let (wanted, threads) = (settings.max_connections, Plan::new(settings, framings)?.lanes.len());
-    let descriptors = Descriptors::raise_for(wanted, threads, framings.len())?;
-    let available = descriptors.max_connections();
-    if limits.total.is_none() && available < wanted {
-        // Nobody chose this limit, so some descriptors are left for the program's own files.
-        let fitting = available - available / 16;
-        limits.apply(settings, fitting);
-        if fitting <= settings.reserve_outbound {
-            return descriptors.reserve(wanted);
-        }
-        log::write(
-            Level::INFO,
-            None,
-            format_args!("the connection limit is {fitting}, not {wanted}, to fit `ulimit -n`"),
-        );
-    }
-    descriptors.reserve(settings.max_connections)
-}
-
-/// Plans the server. A default budget is cut to a quarter of `host_memory`, and the default number
-/// of I/O threads to as many as that is enough for.
-fn fit_memory(
-    settings: &mut Settings,
-    framings: &[Arc<dyn Framing>],
-    host_memory: usize,
-) -> io::Result<Plan> {
-    let usual = Plan::new(settings, framings)?;
-    if settings.memory.is_some() || usual.budget().buffers <= host_memory / 4 {
-        return Ok(usual);
-    }
-    settings.memory = Some(host_memory / 4);
-    let fewest_threads = settings.io_threads.unwrap_or(1);
-    let mut threads = usual.lanes.len();
-    loop {
-        match Plan::new(settings, framings) {
-            Err(_) if threads > fewest_threads => threads -= 1,
-            result => return result,
-        }
-        settings.io_threads = Some(threads);
-    }
-}
-
-/// Refuses a plan whose memory could not be had when the server starts to run.
-fn check_reservable(plan: &Plan, arena_bytes: usize) -> io::Result<()> {
-    /// The connect thread, the workers' manager, and the thread that `spawn` starts.
-    const OTHER_THREADS: usize = 3;
-    let (budget, threads) = (plan.budget(), plan.lanes.len());
-    let parts = [budget.buffers, budget.tables, budget.workers, arena_bytes];
-    let bytes = parts.into_iter().fold(0, usize::saturating_add);
-    if host::can_reserve(bytes, threads, threads + OTHER_THREADS) {
-        return Ok(());
-    }
-    let or_raise = host::mapping_limit().map_or("", |_| "raise `ulimit -v` and `-d`, or ");
-    let largest = if budget.workers > budget.buffers {
-        "the workers or the largest frame"
-    } else {
-        "the memory"
-    };
-    let message = format!("cannot reserve {budget}; {or_raise}lower {largest}");
-    Err(io::Error::new(io::ErrorKind::OutOfMemory, message))
-}
-
-fn choose_backend(wanted: Backend, threads: usize) -> io::Result<(Backend, Vec<(Reactor, Waker)>)> {
-    let start = |backend| (0..threads).map(|_| Reactor::new(backend)).collect::<io::Result<_>>();
-    let first = if wanted == Backend::Auto { Backend::NATIVE } else { wanted };
-    match start(first) {
-        Ok(reactors) => Ok((first, reactors)),
-        Err(error) if first == Backend::Mio => Err(error),
-        Err(error) if wanted == Backend::Auto => {
-            log::write(
-                Level::WARN,
-                None,
-                format_args!("using the mio backend, because {first} is not available: {error}"),
-            );
-            Ok((Backend::Mio, start(Backend::Mio)?))
-        }
-        Err(error) => {
-            let message =
-                format!("the {first} backend is not available: {error}; choose auto or mio");
-            Err(io::Error::new(error.kind(), message))
-        }
+impl<M> fmt::Debug for Server<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("backend", &self.runtime.backend()).finish_non_exhaustive()
     }
 }
 
 impl<M> fmt::Debug for Builder<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MIB: usize = 1024 * 1024;
-
-    fn fit(builder: Builder, host_memory: usize) -> io::Result<Plan> {
-        fit_memory(&mut { builder.settings }, &[], host_memory)
-    }
-
-    #[test]
-    fn many_threads_in_a_small_container_share_a_quarter_of_it() {
-        let plan = fit(Server::builder().io_threads(64), 4096 * MIB).unwrap();
-        assert_eq!(plan.lanes.len(), 64);
-        assert!((512 * MIB..=1024 * MIB).contains(&plan.budget().buffers));
-    }
-
-    #[test]
-    fn threads_give_way_to_a_small_host_only_if_they_were_not_set() {
-        let fits = |threads, host| fit(Server::builder().io_threads(threads), host).is_ok();
-        let smallest_host = (1..1024).map(|size| size * MIB).find(|&host| fits(1, host)).unwrap();
-        assert!(!fits(2, smallest_host));
-        assert_eq!(fit(Server::builder(), smallest_host).unwrap().lanes.len(), 1);
     }
 }

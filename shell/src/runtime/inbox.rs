@@ -12,8 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 use millpond_core::cluster::Command;
 use millpond_core::{Capacity, Engine, Error, Handler};
 
-use super::Shared;
-use super::acceptor::Client;
+use super::client::Client;
 use crate::sync::lock;
 
 /// A batch is long at this many bytes or this many messages.
@@ -22,12 +21,12 @@ const LONG_MESSAGES: usize = 1024;
 /// Recipients are told apart by this many counters.
 const RECIPIENT_BUCKETS: usize = 1024;
 
-pub(super) struct Inbox<M> {
+pub(crate) struct Inbox<M> {
     queue: Mutex<Queue<M>>,
     clients: Mutex<Option<Vec<Client>>>,
 }
 
-pub(super) struct Queue<M> {
+pub(crate) struct Queue<M> {
     batch: Batch<M>,
     max_messages: usize,
     /// The bytes for each recipient that came after the batch was long.
@@ -35,14 +34,15 @@ pub(super) struct Queue<M> {
     /// Messages that the thread has taken and not run. They count against the limit, so that the
     /// engine can always keep one for a connection that is on a worker, and no command waits behind it.
     unread: usize,
-    /// Those of them that the engine keeps.
+    /// The unread messages that the engine keeps.
     deferred: usize,
-    /// A sender found it full, and wants to be woken.
+    /// A sender found the queue full, and wants to be woken.
     overflowed: bool,
     closed: bool,
 }
 
-struct Batch<M> {
+/// Commands in their wire form, in the order they were sent.
+pub(crate) struct Batch<M> {
     commands: Vec<u8>,
     /// One for each [`Command::Message`].
     messages: VecDeque<M>,
@@ -50,25 +50,13 @@ struct Batch<M> {
 
 /// Whether a sender would wait for room, and so loses nothing by being refused early.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sender {
+pub(crate) enum Sender {
     Waits,
     CannotWait,
 }
 
-/// An I/O thread's end of the exchange of commands.
-pub(super) struct Exchange<'s, M> {
-    shared: &'s Shared<M>,
-    lane: usize,
-    taken: Batch<M>,
-    delivered: usize,
-    /// The counts of messages that the inbox was last told.
-    reported: (usize, usize),
-    /// How much of the engine's outbox each thread has been offered.
-    passed: Vec<usize>,
-}
-
 /// The most bytes in one batch.
-pub(super) fn max_bytes(capacity: &Capacity) -> usize {
+pub(crate) fn max_bytes(capacity: &Capacity) -> usize {
     (capacity.buffer_bytes() / 8).max(LONG_BYTES + Command::HEADER + capacity.max_frame)
 }
 
@@ -94,14 +82,14 @@ impl<M> Inbox<M> {
     }
 
     /// Hands over a client for which a slot is claimed. It is reset if the thread has ended.
-    pub fn deal(&self, client: Client) {
+    pub fn push_client(&self, client: Client) {
         match &mut *lock(&self.clients) {
             Some(clients) => clients.push(client),
             None => client.reset(),
         }
     }
 
-    /// Swaps the clients that were dealt for `empty`.
+    /// Swaps the clients that were handed over for `empty`.
     pub fn take_clients(&self, empty: &mut Vec<Client>) {
         if let Some(clients) = &mut *lock(&self.clients) {
             std::mem::swap(clients, empty);
@@ -120,9 +108,47 @@ impl<M> Inbox<M> {
 }
 
 impl<M> Batch<M> {
-    fn new(capacity: &Capacity) -> Self {
+    pub fn new(capacity: &Capacity) -> Self {
         let messages = VecDeque::with_capacity(Self::max_messages(capacity));
         Self { commands: Vec::with_capacity(max_bytes(capacity)), messages }
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.commands.len()
+    }
+
+    /// How many messages are not delivered yet.
+    pub fn message_count(&self) -> usize {
+        self.messages.len()
+    }
+
+    pub fn clear(&mut self) {
+        self.commands.clear();
+        // Clearing starts the deque from its front, so no more of it is touched than a batch needs.
+        self.messages.clear();
+    }
+
+    /// Gives the engine the commands from `offset` on, and returns the offset of the first that it
+    /// refused, or else the end.
+    pub fn deliver<H: Handler<M>>(
+        &mut self,
+        mut offset: usize,
+        engine: &mut Engine<'_, H, M>,
+    ) -> usize {
+        let Self { commands, messages } = self;
+        while let Some((command, size)) = Command::from_bytes(&commands[offset..]) {
+            let taken = match command {
+                Command::Message(conn) => messages.pop_front().is_none_or(|message| {
+                    engine.post(conn, message).map_err(|back| messages.push_front(back)).is_ok()
+                }),
+                _ => engine.deliver(command).is_ok(),
+            };
+            if !taken {
+                break;
+            }
+            offset += size;
+        }
+        offset
     }
 
     /// As many as the engine can defer, if it ever has to.
@@ -171,6 +197,24 @@ impl<M> Queue<M> {
         self.batch.messages.extend(message);
     }
 
+    /// Swaps the batch for `empty`, and says whether a sender was refused since the last swap.
+    pub fn take_batch(&mut self, empty: &mut Batch<M>) -> bool {
+        std::mem::swap(&mut self.batch, empty);
+        self.excess.clear();
+        self.unread += empty.messages.len();
+        std::mem::take(&mut self.overflowed)
+    }
+
+    /// How many messages the thread has taken and not run.
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    /// Records how many messages are still unread, and how many of those the engine keeps.
+    pub fn set_unread(&mut self, unread: usize, deferred: usize) {
+        (self.unread, self.deferred) = (unread, deferred);
+    }
+
     /// Whether there will be no room for a message until some job has finished.
     pub fn waits_for_workers(&self) -> bool {
         self.deferred == self.max_messages
@@ -188,105 +232,4 @@ fn bucket(command: &Command<'_>) -> usize {
     };
     // A prime, since groups may be numbered in steps of any power of two.
     recipient % (RECIPIENT_BUCKETS - 3)
-}
-
-impl<'s, M> Exchange<'s, M> {
-    pub fn new(shared: &'s Shared<M>, lane: usize) -> Self {
-        let (taken, passed) =
-            (Batch::new(&shared.plan.lanes[lane].capacity), vec![0; shared.inboxes.len()]);
-        Self { shared, lane, taken, delivered: 0, reported: (0, 0), passed }
-    }
-
-    /// Whether the engine refused a command, which it must be offered again.
-    pub fn is_blocked(&self) -> bool {
-        self.delivered < self.taken.commands.len()
-    }
-
-    /// Gives the engine the commands that have come so far, as far as it takes them.
-    pub fn receive<H: Handler<M>>(&mut self, engine: &mut Engine<'_, H, M>) {
-        self.deliver(engine);
-        if self.is_blocked() {
-            return;
-        }
-        self.delivered = 0;
-        self.taken.commands.clear();
-        // This starts it from the front again, so no more of it is touched than a batch needs.
-        self.taken.messages.clear();
-        let mut queue = self.shared.inboxes[self.lane].lock();
-        std::mem::swap(&mut queue.batch, &mut self.taken);
-        queue.excess.clear();
-        queue.unread += self.taken.messages.len();
-        self.reported.0 = queue.unread;
-        let overflowed = std::mem::take(&mut queue.overflowed);
-        drop(queue);
-        if overflowed {
-            self.shared.directory.ring_all();
-        }
-        self.deliver(engine);
-    }
-
-    /// Gives senders the room of the messages that have run. The engine still has `deferred`.
-    pub fn account(&mut self, deferred: usize) {
-        let counts = (self.taken.messages.len() + deferred, deferred);
-        if std::mem::replace(&mut self.reported, counts) != counts {
-            let mut queue = self.shared.inboxes[self.lane].lock();
-            (queue.unread, queue.deferred) = counts;
-            drop(queue);
-            self.shared.directory.room.notify();
-        }
-    }
-
-    /// Passes the engine's outbox on to the inboxes, as far as they have room.
-    pub fn pass_on<H: Handler<M>>(&mut self, engine: &mut Engine<'_, H, M>) {
-        loop {
-            let outbox = engine.outbox();
-            if outbox.is_empty() {
-                return;
-            }
-            for lane in 0..self.passed.len() {
-                let rest = outbox.get(self.passed[lane]..).unwrap_or_default();
-                self.passed[lane] += self.pass_to(lane, rest);
-            }
-            let Some(done @ 1..) = self.passed.iter().copied().min() else { return };
-            self.passed.iter_mut().for_each(|passed| *passed -= done);
-            engine.consume_outbox(done);
-        }
-    }
-
-    /// Gives one thread its share of `commands`, and says how many of the bytes it is done with.
-    fn pass_to(&self, lane: usize, commands: &[u8]) -> usize {
-        let (mut queue, mut done) = (None, 0);
-        while let Some((command, size)) = Command::from_bytes(&commands[done..]) {
-            if command.goes_to(self.lane as u8, lane as u8) {
-                let queue = queue.get_or_insert_with(|| self.shared.inboxes[lane].lock());
-                match queue.check_room(&command, Sender::Waits) {
-                    Ok(()) => queue.push(&command, None),
-                    Err(Error::Full) => break,
-                    // That thread has ended, and its connections with it.
-                    Err(_) => {}
-                }
-            }
-            done += size;
-        }
-        if queue.take().is_some() && done > 0 {
-            self.shared.directory.lanes[lane].bell.ring();
-        }
-        done
-    }
-
-    fn deliver<H: Handler<M>>(&mut self, engine: &mut Engine<'_, H, M>) {
-        let Batch { commands, messages } = &mut self.taken;
-        while let Some((command, size)) = Command::from_bytes(&commands[self.delivered..]) {
-            let taken = match command {
-                Command::Message(conn) => messages.pop_front().is_none_or(|message| {
-                    engine.post(conn, message).map_err(|back| messages.push_front(back)).is_ok()
-                }),
-                _ => engine.deliver(command).is_ok(),
-            };
-            if !taken {
-                return;
-            }
-            self.delivered += size;
-        }
-    }
 }

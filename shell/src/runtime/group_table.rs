@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use bytemuck::Zeroable;
 use millpond_core::cluster::GroupStats;
 
-pub(super) struct GroupTable {
+pub(crate) struct GroupTable {
     /// At most half full, with linear probing.
     buckets: Vec<Bucket>,
     hasher: RandomState,
