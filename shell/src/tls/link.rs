@@ -258,6 +258,8 @@ impl<'m> Link<'m> {
         common.plain.clear();
         match (result, &mut block) {
             _ if !matches!(self.state, LinkState::Handshaking | LinkState::Open) => {}
+            // A multishot receive goes on past close_notify, and then finds the socket's own end.
+            _ if self.input.end.is_some() => {}
             (Ok(count @ 1..), Some(block)) => self.decrypt(&mut block[..count], common),
             (Ok(_), _) if self.state == LinkState::Handshaking => self.fail(IoError::Truncated),
             (Ok(_), _) => (self.input.end, self.deadline) = (Some(Err(IoError::Truncated)), None),
