@@ -198,10 +198,10 @@ impl Budget {
     /// Whether another pass would leave half of the reserve's slack to light connections. The
     /// first is also given if no amount of reading by peers would bring that about.
     pub fn can_give_pass(&self, pages: &Pages<'_>) -> bool {
-        let slack = self.reserve - self.kept_for(1);
-        let wanted = slack / 2 + self.kept_for(self.passes + 1) + pages.needed_for(self.charged);
-        pages.free().min(self.reserve + 1) > wanted
-            || (self.passes == 0 && pages.reclaimable() <= wanted)
+        let (slack, charged) = (self.reserve - self.kept_for(1), pages.needed_for(self.charged));
+        let wanted = slack / 2 + self.kept_for(self.passes + 1);
+        (wanted <= self.reserve && pages.free() > wanted + charged)
+            || (self.passes == 0 && pages.reclaimable() <= wanted + charged)
     }
 
     pub fn give_pass(&mut self) {

@@ -27,6 +27,8 @@ pub struct Host<'m> {
     inbox: VecDeque<Parcel>,
     /// Something has happened that would wake its thread.
     pub notified: bool,
+    /// What the driver holds of its own, as TLS does. It need not go down while connections wait.
+    charged: usize,
     scratch: Vec<u8>,
     tally: Vec<u32>,
 }
@@ -56,6 +58,7 @@ impl<'m> Host<'m> {
             finished_jobs: Vec::new(),
             inbox: VecDeque::new(),
             notified: true,
+            charged: 0,
             scratch: vec![0; capacity.scratch_len()],
             tally: vec![0; capacity.pages.count + capacity.records()],
         }
@@ -107,6 +110,7 @@ impl<'m> Host<'m> {
         }
         self.deliver();
         self.restock();
+        self.vary_charge();
         for count in 0.. {
             let Some(op) = self.engine.poll_op() else { break };
             assert!(count < 1000, "a turn does not end");
@@ -115,6 +119,16 @@ impl<'m> Host<'m> {
         self.queued_jobs.extend(std::iter::from_fn(|| self.engine.poll_job()));
         let out = self.blocks_out();
         self.engine.audit(out, &mut self.tally);
+    }
+
+    fn vary_charge(&mut self) {
+        let mut model = self.model();
+        if !model.eager && !model.calm && model.choices.one_in(200) {
+            let most = model.plan.capacity.pages.count * model.plan.capacity.pages.size;
+            let charge = if model.choices.one_in(2) { 0 } else { model.choices.below(most) };
+            drop(model);
+            self.engine.charge(std::mem::replace(&mut self.charged, charge), charge);
+        }
     }
 
     /// Lets the kernel finish operations, in the background.
@@ -155,7 +169,7 @@ impl<'m> Host<'m> {
         let tables =
             [stats.connections, stats.timers, stats.memberships, stats.jobs, stats.messages];
         let mut all = buffers.iter().chain(&tables);
-        assert_eq!(stats.charged, 0, "a charge is left");
+        assert_eq!(stats.charged, self.charged, "a charge is left");
         assert!(all.all(|pool| pool.used == 0), "a pool is not full again: {stats:#?}");
         assert_eq!(stats.counters.opened, stats.counters.closed.iter().sum::<u64>());
         assert!(self.started.is_empty() && self.inbox.is_empty(), "work is left");
