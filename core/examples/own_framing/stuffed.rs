@@ -1,6 +1,6 @@
 //! A framing for a noisy line: `7E`, the payload and its checksum with byte stuffing, `7E`.
 
-use millpond_core::framing::{DecodeState, Decoded, Encoder, FrameError, Framing};
+use millpond_core::framing::{DecodeState, Decoded, Encoder, FrameError, Framing, Shape};
 
 /// Skips junk between frames and drops damaged frames, but gives up on the third in a row.
 #[derive(Clone, Copy, Debug)]
@@ -67,6 +67,10 @@ impl Framing for Stuffed {
     /// Two flags, and an escape for every byte of the payload and the checksum.
     fn wire_len(&self, payload_len: usize) -> usize {
         payload_len.saturating_mul(2).saturating_add(6)
+    }
+
+    fn shape(&self) -> Shape {
+        Shape::Terminated(FLAG)
     }
 }
 

@@ -62,9 +62,10 @@ pub enum Status {
 
 /// How far a member is behind on its output. [`GroupStats`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Lag {
     /// Less than the watermark.
-    None,
+    CaughtUp,
     /// More than that. Nobody else notices.
     Behind,
     /// The lag limit. Senders that can wait do so, until it catches up or is reset.
@@ -95,7 +96,8 @@ impl Status {
 }
 
 impl Lag {
-    pub(crate) const ALL: [Self; 4] = [Self::None, Self::Behind, Self::AtLimit, Self::OverLimit];
+    pub(crate) const ALL: [Self; 4] =
+        [Self::CaughtUp, Self::Behind, Self::AtLimit, Self::OverLimit];
 }
 
 impl GroupStats {
@@ -111,14 +113,18 @@ impl GroupStats {
 
     /// Whether some member keeps up.
     pub fn has_prompt_member(&self) -> bool {
-        self.0[Lag::None as usize] > 0
+        self.0[Lag::CaughtUp as usize] > 0
     }
 
     /// Moves one member from one lag to another, where `None` is outside the group. Says whether
     /// that ends its senders' wait.
     pub fn update(&mut self, from: Option<Lag>, to: Option<Lag>) -> bool {
-        from.into_iter().for_each(|lag| self.0[lag as usize] -= 1);
-        to.into_iter().for_each(|lag| self.0[lag as usize] += 1);
+        if let Some(lag) = from {
+            self.0[lag as usize] -= 1;
+        }
+        if let Some(lag) = to {
+            self.0[lag as usize] += 1;
+        }
         from >= Some(Lag::AtLimit) && self.worst() < Lag::AtLimit
     }
 

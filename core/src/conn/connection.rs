@@ -34,7 +34,7 @@ pub struct Connection<'m> {
     has_pass: bool,
     /// Its slot does not count against the limit on accepted clients.
     outbound: bool,
-    /// It is published as full.
+    /// Other threads were told that its output is full.
     full: bool,
 }
 
@@ -309,7 +309,10 @@ impl<'m> Connection<'m> {
     /// as its operations have come.
     pub(crate) fn wind_down(&mut self, pages: &mut Pages<'_>, buffers: &mut Buffers<'_>) {
         self.receiver.discard(pages, buffers);
-        if !self.phase.is_over() && !self.sender.end() && self.has_ended_output() {
+        if !self.phase.is_over() {
+            self.sender.request_shutdown();
+        }
+        if !self.phase.is_over() && self.has_ended_output() {
             let ended = self.receiver.has_ended();
             self.phase = if ended { Phase::Releasing { reset: false } } else { Phase::Lingering };
         }
@@ -360,12 +363,12 @@ impl<'m> Connection<'m> {
         let in_transport = self.receiver.is_receiving()
             || self.sender.is_sending()
             || started([self.connect, self.sender.shutdown()]);
-        match () {
-            () if in_transport && self.cancel == OpState::Idle => Step::Cancel,
-            () if in_transport || started([self.cancel, self.probe]) || self.has_job() => {
-                Step::Rest
-            }
-            () => Step::Close { reset },
+        if in_transport && self.cancel == OpState::Idle {
+            Step::Cancel
+        } else if in_transport || started([self.cancel, self.probe]) || self.has_job() {
+            Step::Rest
+        } else {
+            Step::Close { reset }
         }
     }
 }

@@ -15,7 +15,7 @@ pub(crate) enum Pending {
     /// The error hook for a job that failed, once its replies are queued.
     Error,
     /// The sent hook, with room for a largest frame, because a send was refused.
-    Room,
+    Writable,
     /// A look at what it sent to others, before its next frame.
     Pacing,
     /// Leaving its groups and cancelling its timers.

@@ -176,14 +176,16 @@ impl Receiver {
             && depth > 1
             && self.inflow == Inflow::Streaming
             && blocks.used < blocks.capacity / 2;
-        match () {
-            () if self.is_receiving() => {
-                (streams && self.landing == Landing::Stream).then_some(Landing::Stream)
-            }
-            () if !discarded && self.can_land_in_place(buffers) => Some(Landing::InPlace),
-            () if streams => Some(Landing::Stream),
-            () if !self.is_starved(buffers) => Some(Landing::AnyBlock),
-            () => (!self.holds_own_buffer(buffers)).then_some(Landing::Own),
+        if self.is_receiving() {
+            (streams && self.landing == Landing::Stream).then_some(Landing::Stream)
+        } else if !discarded && self.can_land_in_place(buffers) {
+            Some(Landing::InPlace)
+        } else if streams {
+            Some(Landing::Stream)
+        } else if self.is_starved(buffers) {
+            (!self.holds_own_buffer(buffers)).then_some(Landing::Own)
+        } else {
+            Some(Landing::AnyBlock)
         }
     }
 
@@ -329,7 +331,7 @@ impl Receiver {
 
     /// Moves what is left out of the buffers that other connections need, as far as memory allows.
     #[inline]
-    pub fn park(
+    pub fn store_leftover(
         &mut self,
         framing: &dyn Framing,
         memory: &mut InputMemory<'_, '_>,
@@ -337,7 +339,8 @@ impl Receiver {
         let Some(first) = self.arrived.filter(|_| !self.is_lent()) else { return Ok(()) };
         let alone = self.stored.is_empty() && memory.buffers.next(first).is_none();
         if alone
-            && (self.park_short(first, memory.buffers) || self.park_long(first, memory.buffers))
+            && (self.keep_in_own_buffer(first, memory.buffers)
+                || self.keep_contiguous(first, memory.buffers))
         {
             return Ok(());
         }
@@ -417,7 +420,7 @@ impl Receiver {
     }
 
     /// Keeps a short leftover in the connection's own buffer, unless a receive needs that.
-    fn park_short(&mut self, first: BufferId, buffers: &mut Buffers<'_>) -> bool {
+    fn keep_in_own_buffer(&mut self, first: BufferId, buffers: &mut Buffers<'_>) -> bool {
         let own_is_needed = match self.is_receiving() {
             true => self.landing == Landing::Own,
             false => self.is_reading() && self.is_starved(buffers),
@@ -434,7 +437,7 @@ impl Receiver {
     }
 
     /// Keeps a large frame in one piece, if it is coming quickly or buffers are plentiful.
-    fn park_long(&mut self, first: BufferId, buffers: &mut Buffers<'_>) -> bool {
+    fn keep_contiguous(&mut self, first: BufferId, buffers: &mut Buffers<'_>) -> bool {
         if !BUFFER_POOLS || buffers.is(first, BufferKind::Own) {
             return false;
         } else if !self.is_reading() {
@@ -451,11 +454,11 @@ impl Receiver {
             true => buffers.spare(first) >= self.missing(),
             false => buffers.is(first, BufferKind::Frame) && buffers.room_in_front(first) == 0,
         };
-        if has_room && !buffers.is_pinned(first) && buffers.retain(first) {
+        if has_room && !buffers.is_pinned(first) && buffers.try_retain(first) {
             return true;
         }
         let Some(larger) = buffers.take(kind, 0) else { return false };
-        if buffers.retain(larger) {
+        if buffers.try_retain(larger) {
             buffers.move_to_end(first, larger);
             self.arrived = Some(larger);
         } else {
@@ -571,7 +574,7 @@ impl Receiver {
         buffers.list(self.arrived).any(|buffer| buffers.is(buffer, BufferKind::Own))
     }
 
-    /// Whether the framing has said how long the unfinished frame is.
+    /// A framing that cannot tell a frame's size asks for one more byte, so a larger need is the size.
     #[inline]
     fn knows_size(&self) -> bool {
         self.decoder.need() > self.len() + 1

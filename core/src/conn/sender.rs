@@ -1,7 +1,8 @@
 //! A connection's output, and the operations that write it.
 
 use super::phase::OpState;
-use crate::memory::{Buffers, Pages, Placement, SendQueue};
+use crate::framing::total_len;
+use crate::memory::{Budget, Buffers, Pages, Placement, SendQueue, Source, Span};
 
 #[derive(Debug)]
 pub(crate) struct Sender {
@@ -45,9 +46,40 @@ impl Sender {
         &self.queue
     }
 
+    /// Queues a frame for which there are pages. A large payload that is still in the buffer where
+    /// it arrived is *forwarded* from there, with no copy.
     #[inline]
-    pub fn queue_mut(&mut self) -> &mut SendQueue {
-        &mut self.queue
+    pub fn push(
+        &mut self,
+        frame: [&[u8]; 3],
+        source: Source,
+        has_pass: bool,
+        pages: &mut Pages<'_>,
+        buffers: &mut Buffers<'_>,
+        budget: &Budget,
+    ) {
+        let ([header, payload, trailer], placement) = (frame, self.placement());
+        let from_reserve = budget.is_tight(pages) && (self.overdrew || !has_pass);
+        // Forwarding may take four pages more than a copy, for the header, trailer and segments.
+        let may_pin =
+            !payload.is_empty() && placement == Placement::Shared && budget.spare_pages(pages) > 4;
+        match may_pin.then(|| buffers.pin(payload)).flatten() {
+            Some(pinned) => {
+                self.queue.push(pages, (&[header], header.len()), source, placement);
+                self.queue.attach_pinned(pages, pinned, source);
+                self.queue.push(pages, (&[trailer], trailer.len()), source, placement);
+            }
+            None => self.queue.push(pages, (&frame, total_len(&frame)), source, placement),
+        }
+        if source == Source::Reply {
+            self.overdrew = from_reserve && budget.is_heavy(self.queue.replies());
+        }
+    }
+
+    /// Queues a broadcast, whose bytes it shares with the other members.
+    #[inline]
+    pub fn attach(&mut self, span: &Span, placement: Placement, pages: &mut Pages<'_>) {
+        self.queue.attach(pages, span, Source::Other, placement);
     }
 
     /// Where more output belongs.
@@ -104,7 +136,7 @@ impl Sender {
     }
 
     /// Asks for the output to end once it is written. Says whether that is news.
-    pub fn end(&mut self) -> bool {
+    pub fn request_shutdown(&mut self) -> bool {
         self.shutdown.want()
     }
 
@@ -129,10 +161,5 @@ impl Sender {
     #[inline]
     pub fn overdrew(&self) -> bool {
         self.overdrew
-    }
-
-    #[inline]
-    pub fn set_overdrew(&mut self, overdrew: bool) {
-        self.overdrew = overdrew;
     }
 }

@@ -89,7 +89,7 @@ impl<'m> Connections<'m> {
 
     /// The output that holds up its reading: its own replies, or all that its partner has queued.
     #[inline]
-    pub fn backlog(&self, slot: SlotId) -> usize {
+    pub fn blocking_output(&self, slot: SlotId) -> usize {
         match self[slot].partner() {
             Some(partner) => self[partner].queued(),
             None => self[slot].sender().queue().replies(),

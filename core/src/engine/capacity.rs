@@ -118,7 +118,7 @@ impl Capacity {
         this.receive.count = (memory / 16 / this.receive_stride()).clamp(2, 256);
         this.own_buffer = power_below(memory / 16 / connections.max(1), 64, 2 * KIB);
         if max_wire > this.headroom() {
-            this.frame_buffers = (memory / 32 / this.frame_buffer_size()).clamp(1, 32);
+            this.frame_buffers = (memory / 24 / this.frame_buffer_size()).clamp(1, 32);
         }
         this.pages.count =
             memory.checked_sub(this.buffer_bytes())?.min(MAX_PAGE_BYTES) / this.pages.size;

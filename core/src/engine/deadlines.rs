@@ -64,6 +64,11 @@ struct Clock {
 }
 
 impl Timeout {
+    /// Whether the peer is part-way through something, so that its silence is a stall.
+    fn counts_as_stall(self) -> bool {
+        matches!(self, Self::Frame | Self::Send | Self::Write | Self::RelayWrite)
+    }
+
     pub const ALL: [Self; 7] = [
         Self::Idle,
         Self::Connect,
@@ -151,7 +156,7 @@ impl<'m> Deadlines<'m> {
     pub fn stalled_since(&self, slot: SlotId) -> Option<Instant> {
         let moved = |side| {
             let clock = &self.clocks[index(slot, side)];
-            let kind = self.kind(slot, side).filter(|&kind| kind as u8 >= Timeout::Frame as u8);
+            let kind = self.kind(slot, side).filter(|kind| kind.counts_as_stall());
             kind.map(|_| Instant::from_micros(clock.since + (u64::from(clock.moved_after) << 10)))
         };
         moved(Side::Read).max(moved(Side::Write))

@@ -12,7 +12,7 @@ use crate::group::Delivery;
 use crate::guard::guarded;
 use crate::handler::Host;
 use crate::id::SlotId;
-use crate::memory::{BufferKind, Placement, Source};
+use crate::memory::{BufferKind, Source};
 use crate::wait::Wait;
 use crate::{CloseReason, ConnId, Error, Instant, Ring};
 
@@ -32,7 +32,9 @@ pub(super) enum Caller {
     Hook,
     /// A hook that was promised room for a largest reply.
     AdmittedHook,
-    /// The same, and its connection is paced by what it sends to others.
+    /// A sent hook that was promised one frame. It may well send until it is refused.
+    SentHook,
+    /// A frame hook: promised room for a largest reply, and paced by what it sends to others.
     FrameHook,
     /// A frame hook on a worker, which was told that its commands succeeded.
     Job,
@@ -57,17 +59,13 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
         let conns = &mut self.parts.conns;
         match (result.unwrap_or(Err(Error::Unencodable("the framing panicked"))), command) {
             (Ok(()) | Err(Error::Closed), _) => {}
-            (Err(error), Command::Join(_) | Command::SetTimer(..)) => {
-                self.slot
-                    .into_iter()
-                    .for_each(|slot| conns.close(slot, CloseReason::Failed(error)));
-            }
+            (Err(error), Command::Join(_) | Command::SetTimer(..)) => conns
+                .close(self.slot.expect("only a job records these"), CloseReason::Failed(error)),
             (Err(Error::Full), _) => return Err(Error::Full),
             (Err(error), _) => {
-                let recipient = command.addressee().and_then(|to| conns.find(to));
-                recipient
-                    .into_iter()
-                    .for_each(|slot| conns.abort(slot, CloseReason::Failed(error)));
+                if let Some(slot) = command.addressee().and_then(|to| conns.find(to)) {
+                    conns.abort(slot, CloseReason::Failed(error));
+                }
             }
         }
         Ok(())
@@ -152,7 +150,7 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
             self.push(to, frame);
             Ok(())
         } else {
-            self.parts.conns[to].pending_mut().insert(Pending::Room);
+            self.parts.conns[to].pending_mut().insert(Pending::Writable);
             self.parts.conns.schedule_run(to);
             Err(Error::Full)
         }
@@ -166,15 +164,14 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
         let queued = if is_own { conn.sender().queue().replies() } else { conn.queued() };
         let promised = self.caller != Caller::Hook
             && (is_own || conn.partner().is_some_and(|partner| Some(partner) == self.slot));
-        match promised {
-            true => budget.promised_limit().saturating_sub(queued),
-            false
-                if conn.sender().overdrew() && budget.is_heavy(size) && budget.is_tight(pages) =>
-            {
-                0
-            }
-            false => budget.queue_limit(pages).saturating_sub(queued),
-        }
+        let is_heavy = conn.sender().overdrew() && budget.is_heavy(size);
+        let limit = match promised {
+            true if is_own && self.caller == Caller::SentHook => budget.queue_limit(pages),
+            true => budget.promised_limit(),
+            false if is_heavy && budget.is_tight(pages) => 0,
+            false => budget.queue_limit(pages),
+        };
+        limit.saturating_sub(queued)
     }
 
     /// Whether there are pages for a frame and for its segment.
@@ -183,31 +180,13 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
         self.parts.pages.needed_for(size) < self.parts.pages.free()
     }
 
-    /// Queues a frame that [fits](Self::fits). A large payload that is still in the buffer where
-    /// it arrived is *forwarded* from there, with no copy.
+    /// Queues a frame that [fits](Self::fits).
     #[inline]
     fn push(&mut self, to: SlotId, frame: [&[u8]; 3]) {
         let Parts { conns, pages, buffers, budget, .. } = self.parts;
         let source = if self.slot == Some(to) { Source::Reply } else { Source::Other };
-        let (conn, [before, payload, after], size) = (&mut conns[to], frame, total_len(&frame));
-        let from_reserve = budget.is_tight(pages) && (conn.sender().overdrew() || !conn.has_pass());
-        let sender = conn.sender_mut();
-        let (placement, queue) = (sender.placement(), sender.queue_mut());
-        // Its two ends and their segments may take more pages than a copy would.
-        let may_pin =
-            !payload.is_empty() && placement == Placement::Shared && budget.spare_pages(pages) > 4;
-        match may_pin.then(|| buffers.pin(payload)).flatten() {
-            Some(pinned) => {
-                queue.push(pages, (&[before], before.len()), source, placement);
-                queue.attach_pinned(pages, pinned, source);
-                queue.push(pages, (&[after], after.len()), source, placement);
-            }
-            None => queue.push(pages, (&frame, size), source, placement),
-        }
-        if source == Source::Reply {
-            let replies = queue.replies();
-            sender.set_overdrew(from_reserve && budget.is_heavy(replies));
-        }
+        let has_pass = conns[to].has_pass();
+        conns[to].sender_mut().push(frame, source, has_pass, pages, buffers, budget);
         conns.update_full(to, budget.queue_limit(pages));
         conns.schedule(to);
     }
@@ -222,7 +201,7 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
         if !accepted {
             carried?;
             if self.caller != Caller::FrameHook
-                && members.hold_up(broadcast.group, conns) == Some(Lag::OverLimit)
+                && members.blocking_lag(broadcast.group, conns) == Some(Lag::OverLimit)
             {
                 return Err(Error::Full);
             }
@@ -244,10 +223,9 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
 
     /// Puts a command in the outbox.
     fn forward(&mut self, command: &Command<'_>) -> Result<(), Error> {
+        let accepted = self.is_accepted();
         let Parts { conns, outbox, pages, budget, capacity, .. } = self.parts;
-        if let (Caller::Hook | Caller::AdmittedHook | Caller::FrameHook, Some(cluster)) =
-            (self.caller, conns.cluster())
-        {
+        if let Some(cluster) = conns.cluster().filter(|_| !accepted) {
             accept(cluster, command, capacity.max_frame)?;
         }
         // The reserve is not for a sender that cannot be paced.
@@ -264,8 +242,8 @@ impl<'a, 'm> Dispatcher<'a, 'm> {
         let (Some(slot), Caller::FrameHook | Caller::Job) = (self.slot, self.caller) else {
             return;
         };
-        let held_by =
-            group.filter(|&group| self.parts.members.hold_up(group, &self.parts.conns).is_some());
+        let held_by = group
+            .filter(|&group| self.parts.members.blocking_lag(group, &self.parts.conns).is_some());
         if let Some(group) = held_by {
             self.parts.lags.set_held_by(slot, group);
         }

@@ -2,21 +2,20 @@
 
 use core::time::Duration;
 
-use super::deadlines::Deadlines;
-use crate::conn::Connections;
+use super::parts::Parts;
 use crate::id::SlotId;
+use crate::wait::Wait;
 use crate::{CloseReason, ConnId, Instant};
 
 /// How long a holder may make no progress at all while heavy connections wait, and light ones.
-pub(super) const STALL_BESIDE_HEAVY: Duration = Duration::from_secs(10);
-pub(super) const STALL_BESIDE_LIGHT: Duration = Duration::from_secs(2);
+const STALL_BESIDE_HEAVY: Duration = Duration::from_secs(10);
+const STALL_BESIDE_LIGHT: Duration = Duration::from_secs(2);
 
-/// A search looks at every connection, so the next waits: longer if it found nobody.
-const PAUSE_AFTER_HIT: Duration = Duration::from_micros(250);
+/// A search looks at every connection. The pause after it keeps that to a tenth of the time or so.
+const PAUSE_PER_CONNECTION: Duration = Duration::from_nanos(100);
 const PAUSE_AFTER_MISS: Duration = Duration::from_millis(250);
 
-/// One connection goes at a time, as one may free enough. `max_stall` is one of the two limits
-/// above while somebody waits for memory, and otherwise `None`.
+/// Evicts one connection at a time, as one may free enough.
 pub(super) struct Evictor {
     state: State,
     next_search: Instant,
@@ -31,80 +30,76 @@ enum State {
     Freeing(ConnId),
 }
 
+/// The most urgent kind of connection that waits for memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Waiter {
+    Heavy,
+    Light,
+}
+
+impl Waiter {
+    /// A command from another thread that was `refused` for lack of memory counts as light.
+    #[inline]
+    pub fn most_urgent(parts: &Parts<'_>, refused: bool) -> Option<Self> {
+        if !parts.budget.is_tight(&parts.pages) {
+            None
+        } else if refused || parts.scheduler.len(Wait::LightMemory) > 0 {
+            Some(Self::Light)
+        } else {
+            (parts.scheduler.len(Wait::HeavyMemory) > 0).then_some(Self::Heavy)
+        }
+    }
+}
+
 impl Evictor {
     pub const NEW: Self = Self { state: State::Searching, next_search: Instant::ZERO };
 
     #[inline]
-    pub fn next_deadline(&self, max_stall: Option<Duration>) -> Instant {
-        if max_stall.is_some() && self.state == State::Searching {
-            self.next_search
-        } else {
-            Instant::NEVER
-        }
+    pub fn next_deadline(&self, waiter: Option<Waiter>) -> Instant {
+        let searches = waiter.is_some() && self.state == State::Searching;
+        if searches { self.next_search } else { Instant::NEVER }
     }
 
     /// Starts on the largest holder that has stalled, if it is time to look.
-    pub fn search(
-        &mut self,
-        max_stall: Duration,
-        now: Instant,
-        conns: &mut Connections<'_>,
-        deadlines: &Deadlines<'_>,
-    ) {
+    pub fn search(&mut self, waiter: Waiter, parts: &mut Parts<'_>) {
+        let is_freed = |slot| parts.conns[slot].phase().is_over() && held(slot, parts) == 0;
         if let State::Probing(conn) | State::Freeing(conn) = self.state
-            && conns
-                .find(conn)
-                .is_none_or(|slot| conns[slot].phase().is_over() && held(slot, conns) == 0)
+            && parts.conns.find(conn).is_none_or(is_freed)
         {
             self.state = State::Searching;
         }
-        if self.next_deadline(Some(max_stall)) > now {
+        if self.next_deadline(Some(waiter)) > parts.now {
             return;
         }
-        let stalled =
-            conns.slots().filter(|&slot| is_evictable(slot, max_stall, now, conns, deadlines));
+        let stalled = parts.conns.slots().filter(|&slot| is_evictable(slot, waiter, parts));
         let largest = stalled
-            .reduce(|one, other| if held(other, conns) > held(one, conns) { other } else { one });
-        self.next_search = now + if largest.is_some() { PAUSE_AFTER_HIT } else { PAUSE_AFTER_MISS };
-        if let Some(slot) = largest {
-            self.state = State::Probing(conns.id(slot));
-            conns.request_probe(slot);
-        }
+            .reduce(|one, other| if held(other, parts) > held(one, parts) { other } else { one });
+        let Some(slot) = largest else { return self.next_search = parts.now + PAUSE_AFTER_MISS };
+        self.next_search = parts.now + PAUSE_PER_CONNECTION * parts.conns.usage().peak as u32;
+        self.state = State::Probing(parts.conns.id(slot));
+        parts.conns.request_probe(slot);
     }
 
-    pub fn on_probe(
-        &mut self,
-        slot: SlotId,
-        max_stall: Option<Duration>,
-        now: Instant,
-        conns: &mut Connections<'_>,
-        deadlines: &Deadlines<'_>,
-    ) {
-        if self.state == State::Probing(conns.id(slot)) {
+    pub fn on_probe(&mut self, slot: SlotId, waiter: Option<Waiter>, parts: &mut Parts<'_>) {
+        if self.state == State::Probing(parts.conns.id(slot)) {
             self.state = State::Searching;
-            if max_stall
-                .is_some_and(|max_stall| is_evictable(slot, max_stall, now, conns, deadlines))
-            {
-                self.state = State::Freeing(conns.id(slot));
-                conns.abort(slot, CloseReason::Evicted);
+            if waiter.is_some_and(|waiter| is_evictable(slot, waiter, parts)) {
+                self.state = State::Freeing(parts.conns.id(slot));
+                parts.conns.abort(slot, CloseReason::Evicted);
             }
         }
     }
 }
 
-fn is_evictable(
-    slot: SlotId,
-    max_stall: Duration,
-    now: Instant,
-    conns: &Connections<'_>,
-    deadlines: &Deadlines<'_>,
-) -> bool {
-    !conns[slot].phase().is_over()
-        && (held(slot, conns) > 0 || conns[slot].has_pass())
-        && deadlines.stalled_since(slot).is_some_and(|since| since + max_stall <= now)
+/// Even a light holder can go, as enough of them keep heavy connections from getting a pass.
+fn is_evictable(slot: SlotId, waiter: Waiter, parts: &Parts<'_>) -> bool {
+    let max_stall = if waiter == Waiter::Light { STALL_BESIDE_LIGHT } else { STALL_BESIDE_HEAVY };
+    !parts.conns[slot].phase().is_over()
+        && (held(slot, parts) > 0 || parts.conns[slot].has_pass())
+        && parts.deadlines.stalled_since(slot).is_some_and(|since| since + max_stall <= parts.now)
 }
 
 /// The bytes of the budget that it holds.
-fn held(slot: SlotId, conns: &Connections<'_>) -> usize {
-    conns[slot].queued() + conns[slot].receiver().stored()
+fn held(slot: SlotId, parts: &Parts<'_>) -> usize {
+    parts.conns[slot].queued() + parts.conns[slot].receiver().stored()
 }

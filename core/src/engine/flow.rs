@@ -21,7 +21,7 @@ pub(super) fn reply_window(parts: &Parts<'_>, slot: SlotId) -> usize {
     if !conn.is_live() || conn.is_paused() {
         return 0;
     }
-    parts.budget.watermark(&parts.pages).saturating_sub(parts.conns.backlog(slot))
+    parts.budget.watermark(&parts.pages).saturating_sub(parts.conns.blocking_output(slot))
 }
 
 /// Lets a hook run that may send a largest frame. Returns the pages that are spare beyond that.
@@ -40,7 +40,7 @@ pub(super) fn check_pacing(parts: &Parts<'_>, slot: SlotId) -> Result<(), Wait> 
         && parts
             .lags
             .held_by(slot)
-            .is_some_and(|group| parts.members.hold_up(group, &parts.conns).is_some())
+            .is_some_and(|group| parts.members.blocking_lag(group, &parts.conns).is_some())
     {
         Err(Wait::Group)
     } else if can_fan_out(parts) && parts.scheduler.is_first(slot, Wait::FanOut) {
@@ -65,11 +65,11 @@ pub(super) fn receive_limit(parts: &Parts<'_>, slot: SlotId) -> Option<usize> {
 }
 
 /// The lag limit is lowered to suit a small budget, and to the least that leaves room for one
-/// largest frame once memory is nearly gone.
+/// largest frame while memory is tight. Otherwise slow members would hold every heavy sender up.
 #[inline]
 pub(super) fn lag_limits(parts: &Parts<'_>) -> LagLimits {
     let Parts { config, budget, pages, .. } = parts;
-    let affordable = if budget.is_critical(pages) { 0 } else { budget.heavy_limit(pages) / 2 };
+    let affordable = if budget.is_tight(pages) { 0 } else { budget.heavy_limit(pages) / 2 };
     let limit = config.lag_limit.min(affordable.max(budget.promised_limit()));
     LagLimits { watermark: config.watermark.min(limit), limit }
 }

@@ -63,19 +63,19 @@ impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
             (Ok(()), _) => None,
         };
         let wait = if parts.conns[slot].is_live() {
-            input::park(parts, slot, blocked, progressed)
+            input::end_run(parts, slot, blocked, progressed)
         } else {
             clean_up(parts, slot);
             input::wind_down(parts, slot);
             events.err().filter(|_| parts.conns[slot].has_job()).unwrap_or(Wait::Event)
         };
-        let Parts { conns, buffers, scheduler, deadlines, counters, config, now, .. } = parts;
+        let Parts { conns, buffers, scheduler, counters, .. } = parts;
         if scheduler.set(slot, wait) && matches!(wait, Wait::LightMemory | Wait::HeavyMemory) {
             counters.record(|counters| counters.memory_waits += 1);
         }
         if !conns.is_scheduled(slot) {
             match conns[slot].next_step(conns.turn(), buffers) {
-                Step::Rest => timeouts::update(slot, &conns[slot], deadlines, config, *now),
+                Step::Rest => timeouts::update(parts, slot),
                 _ => conns.schedule(slot),
             }
         }
@@ -141,17 +141,17 @@ impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
             self.run_rare_events(parts, slot)?;
         }
         let conn = &parts.conns[slot];
-        let promised = conn.pending().has(Pending::Room);
+        let promised = conn.pending().has(Pending::Writable);
         if (promised || conn.sender().has_unreported())
             && conn.is_live()
             && conn.queued() < parts.budget.watermark(&parts.pages)
         {
             let caller = if promised {
-                flow::admit_hook(parts, slot, 0).map(|_| Caller::AdmittedHook)?
+                flow::admit_hook(parts, slot, 0).map(|_| Caller::SentHook)?
             } else {
                 Caller::Hook
             };
-            parts.conns[slot].pending_mut().take(Pending::Room);
+            parts.conns[slot].pending_mut().take(Pending::Writable);
             let bytes = parts.conns[slot].sender_mut().take_unreported();
             self.call(parts, slot, caller, |handler, conn, session| {
                 handler.sent(conn, session, bytes)
@@ -189,10 +189,8 @@ impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
         }
         while THREADS && parts.conns[slot].is_live() && self.messages.has_any(slot) {
             parts.budget.admit(&parts.pages, false, flow::claim(parts, slot))?;
-            self.messages
-                .pop(slot)
-                .into_iter()
-                .for_each(|message| self.message(parts, slot, message));
+            let message = self.messages.pop(slot).expect("it has one");
+            self.message(parts, slot, message);
         }
         take(parts, Pending::Message);
         if THREADS && take(parts, Pending::Close) {
@@ -246,13 +244,13 @@ impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
         let (handled, stop) =
             outcome.unwrap_or((Handled::default(), Stop::Failed(CloseReason::Panicked)));
 
-        let Parts { conns, pages, buffers, deadlines, counters, capacity, now, .. } = parts;
+        let Parts { conns, pages, buffers, capacity, .. } = parts;
         buffers.restore(block, 0);
         let too_large = decoder.need() > capacity.max_wire && !matches!(stop, Stop::Failed(_));
         let receiver = conns[slot].receiver_mut();
         *receiver.decoder() = decoder;
         receiver.finish_input(buffer, handled.bytes, pages, buffers);
-        timeouts::on_frames(slot, handled.frames, counters, deadlines, *now);
+        timeouts::on_frames(parts, slot, handled.frames);
         (handled, if too_large { Stop::Failed(CloseReason::FrameTooLarge) } else { stop })
     }
 

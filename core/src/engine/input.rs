@@ -34,28 +34,22 @@ pub(super) fn next(parts: &mut Parts<'_>, slot: SlotId) -> Result<Option<BufferI
 /// to read more. `blocked` is what stopped its hooks, unless they only need input. Returns what it
 /// has to wait for.
 #[inline]
-pub(super) fn park(
+pub(super) fn end_run(
     parts: &mut Parts<'_>,
     slot: SlotId,
     blocked: Option<Wait>,
     progressed: bool,
 ) -> Wait {
-    let limit = flow::receive_limit(parts, slot);
-    let conn = &parts.conns[slot];
-    // Once memory is filling, a relay reads only when its partner has taken everything.
-    let is_held = limit.is_some() && conn.partner().is_some() && parts.conns.backlog(slot) > 0;
-    let reading = blocked.is_none()
-        && conn.phase() == Phase::Open
-        && !is_held
-        && flow::reply_window(parts, slot) > 0;
-    if conn.has_pass() {
-        let is_finishing =
-            (reading && conn.receiver().len() > 0) || blocked == Some(Wait::LightMemory);
+    let is_rationed = flow::receive_limit(parts, slot).is_some();
+    let reading = blocked.is_none() && wants_input(parts, slot, is_rationed);
+    if parts.conns[slot].has_pass() {
+        let is_finishing = (reading && parts.conns[slot].receiver().len() > 0)
+            || blocked == Some(Wait::LightMemory);
         if progressed || !is_finishing {
             return_pass(parts, slot);
         }
     }
-    let depth = if limit.is_some() { 1 } else { parts.config.receive_depth };
+    let depth = if is_rationed { 1 } else { parts.config.receive_depth };
     let receiver = parts.conns[slot].receiver_mut();
     receiver.set_demand(if reading { Demand::UpTo(depth) } else { Demand::None });
     if receiver.len() == 0 {
@@ -66,7 +60,10 @@ pub(super) fn park(
     let claim = Claim { has_pass: claim.has_pass && reading, ..claim };
     let Parts { conns, pages, buffers, budget, .. } = parts;
     let (framing, receiver) = (conns[slot].framing(), conns[slot].receiver_mut());
-    match (receiver.park(framing, &mut InputMemory { pages, buffers, budget, claim }), blocked) {
+    match (
+        receiver.store_leftover(framing, &mut InputMemory { pages, buffers, budget, claim }),
+        blocked,
+    ) {
         (Err(wait), _) if reading => {
             receiver.set_demand(Demand::None);
             wait
@@ -74,6 +71,14 @@ pub(super) fn park(
         (Err(_), None | Some(Wait::Event)) => Wait::SpareMemory,
         _ => blocked.unwrap_or(Wait::Event),
     }
+}
+
+/// While memory is rationed, a relay reads only when its partner has taken everything.
+#[inline]
+fn wants_input(parts: &Parts<'_>, slot: SlotId, is_rationed: bool) -> bool {
+    let conn = &parts.conns[slot];
+    let is_held = is_rationed && conn.partner().is_some() && parts.conns.blocking_output(slot) > 0;
+    conn.phase() == Phase::Open && !is_held && flow::reply_window(parts, slot) > 0
 }
 
 /// Ends the run of a connection that is closed to the handler.
@@ -103,13 +108,13 @@ pub(super) fn on_drained(conns: &mut Connections<'_>, shutdown: &Shutdown, slot:
     let (conn, reason) = (&conns[slot], conns[slot].reason());
     let finished = match conn.partner() {
         Some(partner) => {
-            if conns[partner].sender_mut().end() {
+            if conns[partner].sender_mut().request_shutdown() {
                 conns.schedule(partner);
             }
             conns[slot].has_ended_output()
         }
         None if shutdown.is_settling() && reason == CloseReason::Shutdown => false,
-        None => conn.is_flushed() && !conn.pending().has(Pending::Room),
+        None => conn.is_flushed() && !conn.pending().has(Pending::Writable),
     };
     if finished {
         conns.close(slot, reason);
@@ -126,5 +131,7 @@ pub(super) fn take_tag(conn: &Connection<'_>, buffers: &mut Buffers<'_>) -> u64 
 
 fn return_pass(parts: &mut Parts<'_>, slot: SlotId) {
     let conn = &mut parts.conns[slot];
-    conn.set_pass(!parts.budget.return_pass(&parts.pages, conn.receiver().stored() > 0));
+    if parts.budget.try_return_pass(&parts.pages, conn.receiver().stored() > 0) {
+        conn.set_pass(false);
+    }
 }

@@ -47,13 +47,14 @@ pub(super) fn start<'m, S>(
 
 /// Takes a job back, and returns its session.
 pub(super) fn finish<'m, S>(parts: &mut Parts<'m>, slot: SlotId, job: Job<'m, S>) -> S {
-    let Parts { conns, pages, buffers, budget, counters, deadlines, now, .. } = parts;
-    let (conn, (session, block, input_len, result)) = (&mut conns[slot], job.into_parts());
+    let (session, block, input_len, result) = job.into_parts();
+    timeouts::on_frames(parts, slot, result.handled.frames);
+    let Parts { conns, pages, buffers, budget, .. } = parts;
+    let conn = &mut conns[slot];
     let buffer = buffers.restore(block, result.commands.end);
     buffers.consume(buffer, result.commands.start);
     budget.charge(input_len, result.commands.len());
     conn.set_job(JobState::Back(buffer, result.new_framing));
-    timeouts::on_frames(slot, result.handled.frames, counters, deadlines, *now);
     if let Some(reason) = result.failure {
         conn.set_reason(reason);
         conn.pending_mut().insert(Pending::Error);

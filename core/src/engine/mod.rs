@@ -3,7 +3,7 @@
 //! A frame's way through it: `operations` gives received bytes to the connection, `hooks` runs the
 //! frame loop over them, `dispatch` queues the replies, and `operations` asks the driver to write
 //! them. `flow` applies the memory budget to each of those steps, and `waiters` serves those that
-//! it held up.
+//! it held up. The other overload rules are in `eviction`, `timeouts` and the groups' `lag`.
 
 mod audit;
 mod capacity;
@@ -19,6 +19,7 @@ mod messages;
 mod operations;
 mod outbox;
 mod parts;
+mod refusal;
 mod scheduler;
 mod shutdown;
 mod static_storage;
@@ -39,28 +40,24 @@ pub use static_storage::StaticTable;
 pub use stats::{Counters, Stats};
 pub use storage::Storage;
 
-use self::deadlines::{Deadlines, Side, Timeout};
+use self::deadlines::{Side, Timeout};
 use self::dispatch::{Caller, Dispatcher};
-use self::eviction::{Evictor, STALL_BESIDE_HEAVY, STALL_BESIDE_LIGHT};
+use self::eviction::{Evictor, Waiter};
 use self::hooks::Hooks;
 use self::messages::Messages;
-use self::outbox::Outbox;
 use self::parts::Parts;
-use self::scheduler::Scheduler;
-use self::shutdown::Shutdown;
+use self::refusal::Refusal;
 use self::tick::Ticker;
-use self::timers::Timers;
 use crate::cluster::{Command, Job};
 pub use crate::conn::Connection as Slot;
-use crate::conn::{Connections, Pending, Step};
+use crate::conn::{Pending, Step};
 use crate::features::{GROUPS, OUTBOUND, THREADS, TIMERS};
 use crate::framing::Framing;
-use crate::group::{Lags, Members};
 pub use crate::guard::Guard;
 use crate::guard::guarded;
 use crate::id::SlotId;
 use crate::io::contract::{Done, Op, Port};
-use crate::memory::{Arena, Budget, BufferKind, Buffers, Pages, cut};
+use crate::memory::{Arena, BufferKind, cut};
 use crate::pool::Block;
 use crate::wait::Wait;
 use crate::{CloseReason, ConnId, Error, Handler, Instant, Opened};
@@ -86,16 +83,7 @@ pub struct Engine<'m, H: Handler<M>, M = ()> {
     hooks: Hooks<'m, H, M>,
     evictor: Evictor,
     ticker: Ticker,
-    refusal: Option<Refusal>,
-}
-
-/// The last command or message from another thread was refused, and will be offered again.
-#[derive(Clone, Copy)]
-struct Refusal {
-    /// The free pages at the time, if it was for lack of them.
-    free_pages: Option<usize>,
-    /// Something has happened since, so another offer is worth a turn.
-    is_stale: bool,
+    refusal: Refusal,
 }
 
 impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
@@ -115,36 +103,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         assert!(TIMERS || config.tick.is_none(), "a tick needs the `timers` feature");
 
         let (arena, count) = (&mut Arena::new(words), capacity.connections);
-        let bytes = arena.bytes(capacity.pages.bytes(), capacity.alignment());
-        let pages = Pages::new(bytes, capacity.pages.size, arena);
-        let bytes = arena.bytes(capacity.layout_bytes(), capacity.alignment());
-        let parts = Parts {
-            config,
-            capacity,
-            now: Instant::ZERO,
-            conns: Connections::new(cut(&mut slots, count), config.cluster, arena),
-            buffers: Buffers::new(capacity.layout(), capacity.headroom(), bytes, records, arena),
-            budget: Budget::new(
-                capacity.frame_limits(),
-                config.watermark,
-                capacity.buffer_bytes(),
-                &pages,
-            ),
-            pages,
-            scheduler: Scheduler::new(count, arena),
-            deadlines: Deadlines::new(count, |kind| timeouts::duration(&config, kind), arena),
-            timers: Timers::new(capacity.timers, capacity.slots_for(capacity.timers), arena),
-            members: Members::new(
-                capacity.memberships,
-                capacity.slots_for(capacity.memberships),
-                config.seed,
-                arena,
-            ),
-            lags: Lags::new(capacity.slots_for(capacity.memberships), arena),
-            outbox: Outbox::EMPTY,
-            shutdown: Shutdown::RUNNING,
-            counters: Counters::default(),
-        };
+        let parts = Parts::new(config, capacity, cut(&mut slots, count), records, arena);
         let messages = Messages::new(
             cut(&mut messages, capacity.messages),
             capacity.slots_for(capacity.messages),
@@ -157,7 +116,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             hooks,
             evictor: Evictor::NEW,
             ticker: Ticker::new(config.tick),
-            refusal: None,
+            refusal: Refusal::None,
         }
     }
 
@@ -167,8 +126,8 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         self.parts.conns.start_turn();
         self.parts.scheduler.start_turn();
         self.ticker.start(self.parts.now);
-        if self.should_offer_again() {
-            self.refusal = None;
+        if self.refusal.is_due(self.parts.pages.free()) {
+            self.refusal = Refusal::None;
         }
     }
 
@@ -187,7 +146,9 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         opened: &Opened,
         framing: &'m dyn Framing,
     ) -> Result<ConnId, Error> {
-        if self.parts.shutdown.is_closing() {
+        // In a cluster, a client may have been on its way to this engine when the stop began.
+        let Parts { shutdown, conns, .. } = &self.parts;
+        if shutdown.is_closing() || (shutdown.is_settling() && conns.cluster().is_none()) {
             return Err(Error::Closed);
         }
         let slot = self.parts.conns.open(framing).ok_or(Error::Full)?;
@@ -206,7 +167,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
                 self.find_work();
             }
             let slot = self.parts.conns.first_ready()?;
-            self.note_event();
+            self.refusal.note_event();
             self.catch_up(slot);
             let step =
                 self.parts.conns[slot].next_step(self.parts.conns.turn(), &self.parts.buffers);
@@ -216,8 +177,8 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             if let Some(op) = operations::start(&mut self.parts, slot, step) {
                 return Some(op);
             }
-            let Parts { conns, deadlines, config, now, .. } = &mut self.parts;
-            timeouts::update(slot, &conns[slot], deadlines, config, *now);
+            timeouts::update(&mut self.parts, slot);
+            let conns = &mut self.parts.conns;
             if step == Step::NextTurn { conns.defer(slot) } else { conns.unschedule(slot) }
         }
     }
@@ -228,13 +189,13 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             &self.parts;
         let fans_out = scheduler.len(Wait::FanOut) > 0 && !outbox.is_long();
         let has_work = conns.any_scheduled() || fans_out || waiters::any_can_go_on(&self.parts);
-        if has_work || self.should_offer_again() {
+        if has_work || self.refusal.is_due(self.parts.pages.free()) {
             return Some(*now);
         }
         let deadlines = [
             deadlines.next_deadline(),
-            self.evictor.next_deadline(self.max_stall()),
-            shutdown.next_deadline(self.refusal.is_some(), conns),
+            self.evictor.next_deadline(self.waiter()),
+            shutdown.next_deadline(self.refusal != Refusal::None, conns),
             if TIMERS {
                 timers.next_deadline().min(self.ticker.next_deadline())
             } else {
@@ -250,8 +211,8 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// closes; any that is left after `grace` is reset. Drive on until [`is_empty`](Self::is_empty).
     /// A second call can shorten the grace.
     ///
-    /// In a [cluster](crate::cluster), connections first stay open for what the last frames on any
-    /// engine send them, for up to half of the grace. Each engine must be told to shut down.
+    /// Connections first stay open for what the last frames send them, for up to half of the grace.
+    /// In a [cluster](crate::cluster) that covers every engine, and each must be told to shut down.
     pub fn shut_down(&mut self, grace: Duration) {
         let Parts { conns, shutdown, deadlines, config, now, .. } = &mut self.parts;
         shutdown.begin(*now, grace, conns);
@@ -337,14 +298,19 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// The message comes back if it can neither run nor wait. Offer it again in each turn, ahead
     /// of any later message.
     pub fn post(&mut self, conn: ConnId, message: M) -> Result<(), M> {
-        self.note_event();
-        self.parts.conns.find(conn).into_iter().for_each(|slot| self.catch_up(slot));
+        self.refusal.note_event();
+        if let Some(slot) = self.parts.conns.find(conn) {
+            self.catch_up(slot);
+        }
         let Some(slot) = self.parts.conns.find_live(conn) else {
             guarded(self.parts.config.guard, || drop(message));
             return Ok(());
         };
         let for_memory = !self.parts.conns[slot].defers_messages();
-        self.hooks.post(&mut self.parts, slot, message).inspect_err(|_| self.refuse(for_memory))
+        self.hooks.post(&mut self.parts, slot, message).inspect_err(|_| {
+            let free = self.parts.pages.free();
+            self.refusal = if for_memory { Refusal::ForMemory(free) } else { Refusal::Other };
+        })
     }
 
     /// Carries out a command from another thread. One for a connection that has closed is
@@ -354,7 +320,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// [`Error::Full`] if there is no memory for it now, or this turn has had its share of
     /// broadcasts. Offer it again in each turn, ahead of any later command.
     pub fn deliver(&mut self, command: Command<'_>) -> Result<(), Error> {
-        self.note_event();
+        self.refusal.note_event();
         let Parts { conns, scheduler, .. } = &mut self.parts;
         if let Command::Close(conn) = command
             && let Some(slot) =
@@ -363,13 +329,13 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             conns[slot].pending_mut().insert(Pending::Close);
             return Ok(());
         } else if matches!(command, Command::Broadcast(_)) && !scheduler.has_fan_out_left() {
-            self.refusal = Some(Refusal { free_pages: None, is_stale: true });
+            self.refusal = Refusal::Due { for_memory: false };
             return Err(Error::Full);
         }
         let mut dispatcher = Dispatcher::new(&mut self.parts, None, Caller::Remote);
         dispatcher
             .execute_accepted(command, self.hooks.scratch())
-            .inspect_err(|_| self.refuse(true))
+            .inspect_err(|_| self.refusal = Refusal::ForMemory(self.parts.pages.free()))
     }
 
     /// The first bytes of the [commands](Command::from_bytes) for other engines: none, or at least
@@ -388,11 +354,12 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// heed [`next_deadline`](Self::next_deadline).
     pub fn consume_outbox(&mut self, count: usize) {
         self.parts.outbox.consume(count, &mut self.parts.pages);
-        self.note_event();
+        self.refusal.note_event();
         // The freed pages may be what the first in a queue waits for.
         let Parts { conns, scheduler, .. } = &mut self.parts;
-        let first = Wait::QUEUES[..3].iter().find_map(|&wait| scheduler.front(wait));
-        first.filter(|_| count > 0).into_iter().for_each(|slot| conns.schedule(slot));
+        if let Some(slot) = scheduler.front(Wait::LightMemory).filter(|_| count > 0) {
+            conns.schedule(slot);
+        }
     }
 
     /// The next job for a worker. Call it after [`poll_op`](Self::poll_op), until it returns
@@ -433,7 +400,6 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         if !self.parts.scheduler.is_empty() {
             waiters::serve(&mut self.hooks, &mut self.parts);
         }
-        let max_stall = self.max_stall();
         let Parts { conns, deadlines, timers, lags, members, now, .. } = &mut self.parts;
         if TIMERS {
             timers.expire(*now, |slot| {
@@ -445,39 +411,15 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             lags.check(*now, members, conns);
         }
         timeouts::expire(conns, deadlines, *now);
-        if let Some(max_stall) = max_stall {
-            self.evictor.search(max_stall, *now, conns, deadlines);
+        if let Some(waiter) = self.waiter() {
+            self.evictor.search(waiter, &mut self.parts);
         }
-        if TIMERS && self.ticker.take_due(*now) {
+        if TIMERS && self.ticker.take_due(self.parts.now) {
             self.hooks.tick(&mut self.parts);
         }
         if !self.parts.shutdown.is_running() {
-            self.go_on_stopping();
+            go_on_stopping(&mut self.parts, self.refusal != Refusal::None);
         }
-    }
-
-    #[cold]
-    fn go_on_stopping(&mut self) {
-        let Parts {
-            conns,
-            shutdown,
-            outbox,
-            pages,
-            budget,
-            buffers,
-            scheduler,
-            deadlines,
-            now,
-            ..
-        } = &mut self.parts;
-        let has_frames = conns.first_ready().is_some()
-            || scheduler.len(Wait::Job) + scheduler.len(Wait::FanOut) > 0;
-        if THREADS && !has_frames && buffers.usage(BufferKind::Job).used == 0 {
-            shutdown.settle(|| outbox.push(&Command::Settled, pages, budget).is_ok());
-        }
-        shutdown.advance(*now, self.refusal.is_some(), conns, |slot| {
-            deadlines.kind(slot, Side::Write).is_some()
-        });
     }
 
     /// Runs the hooks that a connection is owed.
@@ -488,43 +430,15 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         }
     }
 
-    /// How long a holder of memory may stall, if another connection waits for it.
     #[inline]
-    fn max_stall(&self) -> Option<Duration> {
-        let Parts { scheduler, budget, pages, .. } = &self.parts;
-        let refused = self.refusal.is_some_and(|refusal| refusal.free_pages.is_some());
-        match () {
-            () if !budget.is_tight(pages) => None,
-            () if refused || scheduler.len(Wait::LightMemory) > 0 => Some(STALL_BESIDE_LIGHT),
-            () => (scheduler.len(Wait::HeavyMemory) > 0).then_some(STALL_BESIDE_HEAVY),
-        }
-    }
-
-    fn refuse(&mut self, for_memory: bool) {
-        self.refusal = Some(Refusal {
-            free_pages: for_memory.then(|| self.parts.pages.free()),
-            is_stale: false,
-        });
-    }
-
-    #[inline]
-    fn note_event(&mut self) {
-        if let Some(refusal) = &mut self.refusal {
-            refusal.is_stale = true;
-        }
-    }
-
-    #[inline]
-    fn should_offer_again(&self) -> bool {
-        let has_more = |before| self.parts.pages.free() > before;
-        self.refusal
-            .is_some_and(|refusal| refusal.is_stale || refusal.free_pages.is_some_and(has_more))
+    fn waiter(&self) -> Option<Waiter> {
+        Waiter::most_urgent(&self.parts, self.refusal.is_for_memory())
     }
 
     /// The slot of a connection whose operation has finished.
     #[inline]
     fn slot_with_op(&mut self, conn: ConnId) -> SlotId {
-        self.note_event();
+        self.refusal.note_event();
         self.parts.conns.find(conn).expect("the connection has no operation outstanding")
     }
 }
@@ -564,24 +478,30 @@ impl<'m, H: Handler<M>, M> Port<'m> for Engine<'m, H, M> {
             }
             Done::Probe { backlog, .. } => {
                 operations::on_probe(parts, slot, backlog);
-                let max_stall = self.max_stall();
-                let Parts { conns, deadlines, now, .. } = &mut self.parts;
-                self.evictor.on_probe(slot, max_stall, *now, conns, deadlines);
+                self.evictor.on_probe(slot, self.waiter(), &mut self.parts);
             }
             Done::Cancel(_) => parts.conns[slot].on_cancel(),
             Done::Close(_) => {
-                timeouts::update(
-                    slot,
-                    &parts.conns[slot],
-                    &mut parts.deadlines,
-                    &parts.config,
-                    parts.now,
-                );
+                timeouts::update(parts, slot);
                 return parts.conns.free(slot);
             }
         }
         self.hooks.run(&mut self.parts, slot);
     }
+}
+
+/// Takes the stop as far as it can go. `delivering` is whether other threads' commands still wait.
+#[cold]
+fn go_on_stopping(parts: &mut Parts<'_>, delivering: bool) {
+    let has_frames = parts.conns.first_ready().is_some()
+        || parts.scheduler.len(Wait::Job) + parts.scheduler.len(Wait::FanOut) > 0
+        || parts.buffers.usage(BufferKind::Job).used > 0;
+    let Parts { conns, shutdown, outbox, pages, budget, deadlines, now, .. } = parts;
+    if !has_frames {
+        let is_alone = !THREADS || conns.cluster().is_none();
+        shutdown.settle(|| is_alone || outbox.push(&Command::Settled, pages, budget).is_ok());
+    }
+    shutdown.advance(*now, delivering, conns, |slot| deadlines.kind(slot, Side::Write).is_some());
 }
 
 /// A line for each connection.

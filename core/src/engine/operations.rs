@@ -91,12 +91,13 @@ pub(super) fn on_recv<'m>(
 
 #[inline]
 pub(super) fn on_sent(parts: &mut Parts<'_>, slot: SlotId, result: Result<usize, IoError>) {
-    let Parts { conns, pages, buffers, budget, deadlines, counters, now, .. } = parts;
+    let Parts { conns, pages, buffers, budget, counters, .. } = parts;
     let count = result.unwrap_or(0);
     conns[slot].sender_mut().on_sent(count, pages, buffers);
     counters.record(|counters| counters.sent_bytes += count as u64);
-    timeouts::on_sent(slot, &conns[slot], count, deadlines, *now);
     conns.update_full(slot, budget.queue_limit(pages));
+    timeouts::on_sent(parts, slot, count);
+    let conns = &mut parts.conns;
     if let Err(error) = result {
         conns.abort(slot, CloseReason::Io(error));
     } else if let Some(partner) = conns[slot].partner() {
@@ -129,13 +130,12 @@ pub(super) fn on_shutdown_write(parts: &mut Parts<'_>, slot: SlotId, result: Res
 
 pub(super) fn on_probe(parts: &mut Parts<'_>, slot: SlotId, backlog: Backlog) {
     update_lag(parts, slot, 0);
-    let Parts { conns, deadlines, lags, members, config, now, .. } = parts;
-    conns[slot].on_probe();
+    parts.conns[slot].on_probe();
     // What has completed since the probe was issued may have changed which clocks run.
-    timeouts::update(slot, &conns[slot], deadlines, config, *now);
-    timeouts::on_probe(slot, backlog, conns, deadlines, *now);
-    if GROUPS {
-        lags.on_probe(slot, *now, members, conns);
+    timeouts::update(parts, slot);
+    timeouts::on_probe(parts, slot, backlog);
+    if GROUPS && parts.lags.should_reset(slot, parts.now, &parts.members, &parts.conns) {
+        parts.conns.abort(slot, CloseReason::Lagging);
     }
 }
 

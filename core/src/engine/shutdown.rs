@@ -19,7 +19,7 @@ enum Stage {
     Running,
     /// Input has stopped, but connections stay open for what the last frames on any thread send
     /// them. It lasts until every engine has settled, or `until`, so that one slow job cannot use
-    /// up the grace. An engine with no cluster skips it.
+    /// up the grace.
     Settling {
         until: Instant,
         announced: bool,
@@ -55,11 +55,10 @@ impl Shutdown {
     pub fn begin(&mut self, now: Instant, grace: Duration, conns: &mut Connections<'_>) {
         self.end = self.end.min(now + grace);
         match &mut self.stage {
-            Stage::Running if conns.cluster().is_some() => {
+            Stage::Running => {
                 self.stage = Stage::Settling { until: now + grace / 2, announced: false };
                 stop_all(conns);
             }
-            Stage::Running => self.start_closing(conns),
             Stage::Settling { until, .. } => *until = self.end.min(*until),
             Stage::Closing | Stage::Expired => {}
         }
@@ -105,8 +104,8 @@ impl Shutdown {
         match self.stage {
             Stage::Running | Stage::Expired => Instant::NEVER,
             Stage::Settling { .. } | Stage::Closing if delivering => self.end,
-            Stage::Settling { until, .. } => {
-                let all = conns.cluster().is_none_or(|cluster| self.settled >= cluster.engines());
+            Stage::Settling { until, announced } => {
+                let all = conns.cluster().map_or(announced, |all| self.settled >= all.engines());
                 if all { Instant::ZERO } else { until }
             }
             Stage::Closing => self.end,

@@ -5,38 +5,20 @@
 
 use core::time::Duration;
 
-use super::config::Config;
 use super::deadlines::{Deadlines, Side, Timeout};
-use super::stats::Counters;
+use super::parts::Parts;
 use crate::conn::{Connection, Connections, Phase};
 use crate::id::SlotId;
 use crate::io::contract::{Backlog, PROGRESS};
 use crate::{CloseReason, Instant, IoError};
 
-const FIRST_PROBE: Duration = Duration::from_millis(100);
 /// A stopping server does not wait long for peers that have all their replies but stay connected.
 pub(super) const LINGER_WHEN_STOPPING: Duration = Duration::from_millis(100);
 
-pub(super) fn duration(config: &Config<'_>, kind: Timeout) -> Duration {
-    match kind {
-        Timeout::Idle | Timeout::RelayWrite => config.idle_timeout.unwrap_or(Duration::MAX),
-        Timeout::Connect => config.connect_timeout,
-        Timeout::Linger => config.linger,
-        Timeout::Frame => config.frame_timeout,
-        Timeout::Send => config.write_timeout.min(FIRST_PROBE),
-        Timeout::Write => config.write_timeout,
-    }
-}
-
 /// Sets the clocks of a connection that has done all that it can.
 #[inline]
-pub(super) fn update(
-    slot: SlotId,
-    conn: &Connection<'_>,
-    deadlines: &mut Deadlines<'_>,
-    config: &Config<'_>,
-    now: Instant,
-) {
+pub(super) fn update(parts: &mut Parts<'_>, slot: SlotId) {
+    let (conn, deadlines, now) = (&parts.conns[slot], &mut parts.deadlines, parts.now);
     let (receiver, current) = (conn.receiver(), deadlines.kind(slot, Side::Write));
     let read = match conn.phase() {
         Phase::Releasing { .. } | Phase::Closed => None,
@@ -44,7 +26,7 @@ pub(super) fn update(
         Phase::Lingering => Some(Timeout::Linger),
         Phase::Open if receiver.is_reading() && receiver.len() > 0 => Some(Timeout::Frame),
         Phase::Open if receiver.is_reading() && conn.queued() == 0 => {
-            config.idle_timeout.map(|_| Timeout::Idle)
+            parts.config.idle_timeout.map(|_| Timeout::Idle)
         }
         Phase::Open | Phase::Draining { .. } | Phase::Flushing => None,
     };
@@ -67,13 +49,8 @@ pub(super) fn on_received(slot: SlotId, count: usize, deadlines: &mut Deadlines<
 }
 
 #[inline]
-pub(super) fn on_sent(
-    slot: SlotId,
-    conn: &Connection<'_>,
-    count: usize,
-    deadlines: &mut Deadlines<'_>,
-    now: Instant,
-) {
+pub(super) fn on_sent(parts: &mut Parts<'_>, slot: SlotId, count: usize) {
+    let (conn, deadlines, now) = (&parts.conns[slot], &mut parts.deadlines, parts.now);
     if deadlines.kind(slot, Side::Read) == Some(Timeout::Idle) {
         deadlines.note_progress(slot, Side::Read, count, now);
     }
@@ -85,15 +62,9 @@ pub(super) fn on_sent(
 
 /// A finished frame is progress, however short it is.
 #[inline]
-pub(super) fn on_frames(
-    slot: SlotId,
-    frames: usize,
-    counters: &mut Counters,
-    deadlines: &mut Deadlines<'_>,
-    now: Instant,
-) {
-    counters.record(|counters| counters.frames += frames as u64);
-    deadlines.note_progress(slot, Side::Read, frames.min(1) * PROGRESS, now);
+pub(super) fn on_frames(parts: &mut Parts<'_>, slot: SlotId, frames: usize) {
+    parts.counters.record(|counters| counters.frames += frames as u64);
+    parts.deadlines.note_progress(slot, Side::Read, frames.min(1) * PROGRESS, parts.now);
 }
 
 /// Acts on the clocks that have run out.
@@ -108,13 +79,8 @@ pub(super) fn expire(conns: &mut Connections<'_>, deadlines: &mut Deadlines<'_>,
 }
 
 /// Counts what a probe found as progress, and closes the connection if a clock is still out.
-pub(super) fn on_probe(
-    slot: SlotId,
-    backlog: Backlog,
-    conns: &mut Connections<'_>,
-    deadlines: &mut Deadlines<'_>,
-    now: Instant,
-) {
+pub(super) fn on_probe(parts: &mut Parts<'_>, slot: SlotId, backlog: Backlog) {
+    let (conns, deadlines, now) = (&mut parts.conns, &mut parts.deadlines, parts.now);
     let acked = conns[slot].sender_mut().on_probe(backlog.unacked);
     deadlines.note_progress(slot, Side::Write, acked, now);
     // Its bytes are here. It is we who are late.

@@ -9,9 +9,9 @@ use crate::wait::Wait;
 
 pub(super) fn serve<'m, H: Handler<M>, M>(hooks: &mut Hooks<'m, H, M>, parts: &mut Parts<'m>) {
     // A job's broadcast in several framings may need more than a hook's room, and fail with this.
-    let mut too_few_pages = 0;
+    let mut failed_at_pages = 0;
     // A run can free what an earlier queue waits for, so each step starts from the top.
-    while let Some(wait) = next_queue(parts, too_few_pages) {
+    while let Some(wait) = next_queue(parts, failed_at_pages) {
         let (slot, free) =
             (parts.scheduler.front(wait).expect("somebody waits"), parts.pages.free());
         if wait == Wait::HeavyMemory && parts.budget.can_give_pass(&parts.pages) {
@@ -27,7 +27,7 @@ pub(super) fn serve<'m, H: Handler<M>, M>(hooks: &mut Hooks<'m, H, M>, parts: &m
                     parts.scheduler.set(slot, Wait::Event);
                     parts.scheduler.set(slot, wait);
                 }
-                Wait::LightMemory if parts.pages.free() == free => too_few_pages = free,
+                Wait::LightMemory if parts.pages.free() == free => failed_at_pages = free,
                 _ => {}
             }
         }
@@ -43,18 +43,18 @@ pub(super) fn serve<'m, H: Handler<M>, M>(hooks: &mut Hooks<'m, H, M>, parts: &m
     }
 }
 
-/// Whether a change in what jobs or the driver are charged has let a heavy connection go on.
+/// Whether any queue but the light one can go on, as after a change in charges or in the outbox.
 #[inline]
 pub(super) fn any_can_go_on(parts: &Parts<'_>) -> bool {
     !parts.scheduler.is_empty() && next_queue(parts, usize::MAX).is_some()
 }
 
 /// The first queue whose front can go on.
-fn next_queue(parts: &Parts<'_>, too_few_pages: usize) -> Option<Wait> {
+fn next_queue(parts: &Parts<'_>, failed_at_pages: usize) -> Option<Wait> {
     let Parts { scheduler, budget, pages, .. } = parts;
     let (waits, tight) = (|wait| scheduler.len(wait) > 0, budget.is_tight(pages));
     let can_go_on = |wait| match wait {
-        Wait::LightMemory => budget.spare_pages(pages) > 0 && pages.free() > too_few_pages,
+        Wait::LightMemory => budget.spare_pages(pages) > 0 && pages.free() > failed_at_pages,
         Wait::HeavyMemory => !waits(Wait::LightMemory) && (!tight || budget.can_give_pass(pages)),
         Wait::SpareMemory => !waits(Wait::LightMemory) && !tight,
         Wait::FanOut => (GROUPS || THREADS) && flow::can_fan_out(parts),

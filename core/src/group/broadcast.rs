@@ -7,7 +7,7 @@ use crate::conn::Connections;
 use crate::framing::{encode, measure, total_len};
 use crate::guard::{Guard, guarded};
 use crate::id::SlotId;
-use crate::memory::{Budget, Pages, Placement, Role, SendQueue, Source, Span};
+use crate::memory::{Budget, Pages, Placement, Role, SendQueue, Span};
 use crate::{CloseReason, Error, Instant};
 
 /// The parts that one broadcast works with.
@@ -97,7 +97,7 @@ impl Delivery<'_, '_> {
             let is_slow = conn.sender().placement() == Placement::Own;
             let own = is_slow && self.budget.spare_pages(self.pages) > needed;
             let placement = if own { Placement::Own } else { Placement::Shared };
-            conn.sender_mut().queue_mut().attach(self.pages, span, Source::Other, placement);
+            conn.sender_mut().attach(span, placement, self.pages);
             has_slow_member |= is_slow;
             if conn.queued() >= self.limits.watermark {
                 self.lags.update(slot, 0, (self.limits, self.now), self.members, self.conns);

@@ -10,17 +10,18 @@ use core::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use super::members::Members;
+use crate::Instant;
 use crate::cluster::Lag;
 use crate::conn::{Connections, SlotLists};
 use crate::id::SlotId;
 use crate::memory::{Arena, words};
-use crate::{CloseReason, Instant};
 
 /// Reading this many bytes earns a microsecond, so 2 MB/s keeps the credit level.
 const BYTES_PER_MICRO: usize = 2;
 /// In microseconds. A fast reader may pause for this long, and a slow one owes half as much at most.
 const MAX_CREDIT: i32 = 2_000_000;
-/// The most that one gap between two sends costs, since it may have been we who were late.
+/// The most that a gap between two sends costs, since it may have been we who were late. The gap
+/// before a large send may cost twice what that earns.
 const MAX_GAP: Duration = Duration::from_millis(250);
 const CHECK_PERIOD: Duration = Duration::from_millis(250);
 
@@ -70,12 +71,12 @@ impl<'m> Lags<'m> {
     }
 
     pub fn of(&self, slot: SlotId) -> Lag {
-        self.records.get(slot.index()).map_or(Lag::None, |record| Lag::ALL[record.lag as usize])
+        self.records.get(slot.index()).map_or(Lag::CaughtUp, |record| Lag::ALL[record.lag as usize])
     }
 
     #[inline]
     pub fn is_behind(&self, slot: SlotId) -> bool {
-        self.behind > 0 && self.of(slot) != Lag::None
+        self.behind > 0 && self.of(slot) != Lag::CaughtUp
     }
 
     pub fn held_by(&self, slot: SlotId) -> Option<u64> {
@@ -100,17 +101,18 @@ impl<'m> Lags<'m> {
         let margin = if old >= Lag::AtLimit { limits.watermark.min(limits.limit / 8) } else { 0 };
         let new = match queued {
             _ if queued >= limits.limit.saturating_add(limits.limit / 2) => Lag::OverLimit,
-            _ if queued < limits.watermark => Lag::None,
+            _ if queued < limits.watermark => Lag::CaughtUp,
             _ if queued + margin >= limits.limit => Lag::AtLimit,
             _ => Lag::Behind,
         };
         let record = &mut self.records[slot];
-        if old == Lag::None {
+        if old == Lag::CaughtUp {
             (record.credit, record.updated) = (MAX_CREDIT, now.as_micros());
         } else if read > 0 {
-            let spent =
-                (now - Instant::from_micros(record.updated)).min(MAX_GAP).as_micros() as i64;
-            let credit = i64::from(record.credit) - spent + (read / BYTES_PER_MICRO) as i64;
+            let earned = (read / BYTES_PER_MICRO) as i64;
+            let gap = (now - Instant::from_micros(record.updated)).as_micros() as i64;
+            let spent = gap.min((MAX_GAP.as_micros() as i64).max(2 * earned));
+            let credit = i64::from(record.credit) - spent + earned;
             record.credit = credit.clamp((-MAX_CREDIT / 2).into(), MAX_CREDIT.into()) as i32;
             record.updated = now.as_micros();
         }
@@ -122,8 +124,8 @@ impl<'m> Lags<'m> {
 
     /// Forgets a connection that has left its groups.
     pub fn clear(&mut self, slot: SlotId) {
-        if self.of(slot) != Lag::None {
-            self.set(slot, Lag::None);
+        if self.of(slot) != Lag::CaughtUp {
+            self.set(slot, Lag::CaughtUp);
         }
     }
 
@@ -148,27 +150,15 @@ impl<'m> Lags<'m> {
             for _ in 0..count {
                 let Some(slot) = self.at_limit.front(list) else { break };
                 self.at_limit.move_to(slot, Some(CHECKED));
-                if self.is_lagging(slot, now, members, conns) {
+                if self.should_reset(slot, now, members, conns) {
                     conns.request_probe(slot);
                 }
             }
         }
     }
 
-    pub fn on_probe(
-        &self,
-        slot: SlotId,
-        now: Instant,
-        members: &Members<'_>,
-        conns: &mut Connections<'_>,
-    ) {
-        if self.is_lagging(slot, now, members, conns) {
-            conns.abort(slot, CloseReason::Lagging);
-        }
-    }
-
     /// Whether it is at the limit, has no credit, and holds up a member that keeps up.
-    fn is_lagging(
+    pub fn should_reset(
         &self,
         slot: SlotId,
         now: Instant,
@@ -188,8 +178,8 @@ impl<'m> Lags<'m> {
         if (self.of(slot) >= Lag::AtLimit) != (lag >= Lag::AtLimit) {
             self.at_limit.move_to(slot, (lag >= Lag::AtLimit).then_some(NEW));
         }
-        self.behind =
-            self.behind + usize::from(lag != Lag::None) - usize::from(self.of(slot) != Lag::None);
+        self.behind = self.behind + usize::from(lag != Lag::CaughtUp)
+            - usize::from(self.of(slot) != Lag::CaughtUp);
         self.records[slot].lag = lag as u32;
     }
 }

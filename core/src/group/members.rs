@@ -95,7 +95,7 @@ impl<'m> Members<'m> {
     }
 
     /// The lag of the group's slowest member, if that is at the limit.
-    pub fn hold_up(&self, group: u64, conns: &Connections<'_>) -> Option<Lag> {
+    pub fn blocking_lag(&self, group: u64, conns: &Connections<'_>) -> Option<Lag> {
         let possible = conns.cluster().is_none_or(|cluster| cluster.any_at_limit());
         possible.then(|| self.stats(group, conns).worst()).filter(|&lag| lag >= Lag::AtLimit)
     }

@@ -40,8 +40,8 @@ impl<'a, 'm> Conn<'a, 'm> {
     /// Queues `payload` as one frame: all of it, or with an error none of it. It never blocks.
     ///
     /// # Errors
-    /// - [`Error::Full`] if the watermark plus a largest frame of its own replies is queued, or
-    ///   memory is tight and it has output already. The
+    /// - [`Error::Full`] if the watermark plus a largest frame of its own replies is queued.
+    ///   While memory is tight that is 4 KiB, and large frames take turns. The
     ///   [`sent`](crate::Handler::sent) hook runs when there is room. Only the frame hook is sure
     ///   of room for a reply; a send in `open` or `timer` is not.
     /// - [`Error::TooLarge`] or [`Error::Unencodable`] if the payload cannot become a frame.

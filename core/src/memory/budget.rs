@@ -20,9 +20,9 @@ pub(crate) struct Budget {
     /// These are in pages.
     heavy_limit: usize,
     reserve: usize,
-    input_room: usize,
-    delivery_room: usize,
-    hook_room: usize,
+    input_pages: usize,
+    delivery_pages: usize,
+    hook_pages: usize,
     /// Bytes that are held outside the pages, by jobs and by the driver.
     charged: usize,
     passes: usize,
@@ -51,22 +51,22 @@ pub(crate) struct Claim {
 impl FrameLimits {
     /// The fewest pages of `size` bytes with which a frame can be received and answered.
     pub const fn min_pages(&self, size: usize) -> usize {
-        self.input_room(size) + self.hook_room(size)
+        self.input_pages(size) + self.hook_pages(size)
     }
 
     /// A largest frame that starts anywhere in a page, and one page so that the pool is not empty.
-    const fn input_room(&self, size: usize) -> usize {
+    const fn input_pages(&self, size: usize) -> usize {
         self.max_wire.div_ceil(size) + 2
     }
 
     /// A largest frame, in pieces or with a segment for every member of a group.
-    const fn delivery_room(&self, size: usize) -> usize {
+    const fn delivery_pages(&self, size: usize) -> usize {
         let segments = (self.max_members + 2) * SendQueue::SEGMENT_SIZE;
         self.max_wire.div_ceil(size) + 1 + segments.div_ceil(size)
     }
 
-    const fn hook_room(&self, size: usize) -> usize {
-        self.delivery_room(size) + self.max_command.div_ceil(size)
+    const fn hook_pages(&self, size: usize) -> usize {
+        self.delivery_pages(size) + self.max_command.div_ceil(size)
     }
 }
 
@@ -83,9 +83,9 @@ impl Budget {
             light: size,
             heavy_limit: count - reserve,
             reserve,
-            input_room: limits.input_room(size),
-            delivery_room: limits.delivery_room(size),
-            hook_room: limits.hook_room(size),
+            input_pages: limits.input_pages(size),
+            delivery_pages: limits.delivery_pages(size),
+            hook_pages: limits.hook_pages(size),
             charged: 0,
             passes: 0,
         }
@@ -116,12 +116,6 @@ impl Budget {
         self.used(pages) >= self.heavy_limit
     }
 
-    /// Whether half of the reserve is gone too.
-    #[inline]
-    pub fn is_critical(&self, pages: &Pages<'_>) -> bool {
-        pages.free() < self.reserve / 2
-    }
-
     #[inline]
     pub fn is_heavy(&self, held: usize) -> bool {
         held > self.light
@@ -148,20 +142,20 @@ impl Budget {
     /// Whether any one frame can be delivered, to a connection or to a group.
     #[inline]
     pub fn can_deliver(&self, pages: &Pages<'_>) -> bool {
-        pages.free() >= self.delivery_room
+        pages.free() >= self.delivery_pages
     }
 
     /// Whether the outbox may take `len` bytes. It leaves room to deliver what other engines send,
     /// or two engines could wait for each other.
     pub fn can_forward(&self, pages: &Pages<'_>, len: usize) -> bool {
         let needed = pages.needed_for(len);
-        needed <= pages.free() && needed + self.delivery_room <= pages.reclaimable()
+        needed <= pages.free() && needed + self.delivery_pages <= pages.reclaimable()
     }
 
     /// The free pages beyond those that an admitted hook may need.
     #[inline]
     pub fn spare_pages(&self, pages: &Pages<'_>) -> usize {
-        pages.free().saturating_sub(self.hook_room)
+        pages.free().saturating_sub(self.hook_pages)
     }
 
     /// Lets a hook run that may send a largest frame. Returns the [spare pages](Self::spare_pages).
@@ -178,7 +172,7 @@ impl Budget {
     pub fn admit_input(&self, pages: &Pages<'_>, held: usize, claim: Claim) -> Result<usize, Wait> {
         let mut room = self.admit(pages, self.is_heavy(held), claim)?;
         if !claim.has_pass {
-            room = room.min(pages.reclaimable().saturating_sub(self.kept_for(self.passes)));
+            room = room.min(pages.reclaimable().saturating_sub(self.kept_for_passes(self.passes)));
         }
         if room > 0 { Ok(room * pages.size()) } else { Err(Wait::HeavyMemory) }
     }
@@ -195,13 +189,15 @@ impl Budget {
         })
     }
 
-    /// Whether another pass would leave half of the reserve's slack to light connections. The
-    /// first is also given if no amount of reading by peers would bring that about.
     pub fn can_give_pass(&self, pages: &Pages<'_>) -> bool {
-        let (slack, charged) = (self.reserve - self.kept_for(1), pages.needed_for(self.charged));
-        let wanted = slack / 2 + self.kept_for(self.passes + 1);
-        (wanted <= self.reserve && pages.free() > wanted + charged)
-            || (self.passes == 0 && pages.reclaimable() <= wanted + charged)
+        // Half of what the reserve has beyond one pass stays with light connections.
+        let for_light = (self.reserve - self.kept_for_passes(1)) / 2;
+        let wanted = for_light + self.kept_for_passes(self.passes + 1);
+        let needed = wanted + pages.needed_for(self.charged);
+        let fits_in_reserve = wanted <= self.reserve && pages.free() > needed;
+        // No amount of reading by peers would make it fit.
+        let avoids_deadlock = self.passes == 0 && pages.reclaimable() <= needed;
+        fits_in_reserve || avoids_deadlock
     }
 
     pub fn give_pass(&mut self) {
@@ -209,8 +205,8 @@ impl Budget {
     }
 
     /// Takes a pass back, unless the next to get one would need pages that its holder has.
-    pub fn return_pass(&mut self, pages: &Pages<'_>, holds_pages: bool) -> bool {
-        let returned = !holds_pages || pages.reclaimable() >= self.kept_for(self.passes - 1);
+    pub fn try_return_pass(&mut self, pages: &Pages<'_>, holds_pages: bool) -> bool {
+        let returned = !holds_pages || pages.reclaimable() >= self.kept_for_passes(self.passes - 1);
         self.passes -= usize::from(returned);
         returned
     }
@@ -220,8 +216,8 @@ impl Budget {
     }
 
     /// The pages that input must leave for this many passes, and at least for one.
-    fn kept_for(&self, passes: usize) -> usize {
-        passes.max(1) * self.input_room + self.hook_room
+    fn kept_for_passes(&self, passes: usize) -> usize {
+        passes.max(1) * self.input_pages + self.hook_pages
     }
 
     #[inline]

@@ -251,7 +251,7 @@ impl<'m> Buffers<'m> {
         let address = payload.as_ptr().addr();
         // Short slices would cost the kernel more than their copies cost us.
         let worth_it = payload.len() > self.headroom / 2 && addresses.contains(&address);
-        (worth_it && self.retain(buffer)).then(|| {
+        (worth_it && self.try_retain(buffer)).then(|| {
             self.info[buffer.index()].refs += 1;
             let start = self.range(buffer).start + address - addresses.start;
             (buffer, start..start + payload.len())
@@ -270,7 +270,7 @@ impl<'m> Buffers<'m> {
     }
 
     /// Lets a buffer stay in use past this turn, unless too many of its kind do.
-    pub fn retain(&mut self, buffer: BufferId) -> bool {
+    pub fn try_retain(&mut self, buffer: BufferId) -> bool {
         let kind = self.locate(buffer).0;
         if !self.is_retained(buffer) && self.retained[kind] < self.max_retained(kind) {
             self.retained[kind] += 1;

@@ -2,7 +2,7 @@
 //!
 //! Bytes that have to wait are kept in [`Pages`]: unfinished input in a [`Chain`], and output in a
 //! [`SendQueue`]. The [`Budget`] decides who may take pages. Receives land in [`Buffers`], which
-//! are working memory that no connection ever waits for.
+//! are working memory: no receive ever waits for one.
 
 mod arena;
 mod budget;

@@ -2,7 +2,7 @@
 //!
 //! No lock here is ever waited for, because its holder may have been preempted, or interrupted by
 //! the waiter. Whoever holds an object's lock has the object. Lanes only remember which objects
-//! were put back lately, so a lane that is busy, full or wrong costs a search and nothing more.
+//! were put back lately, so a shard that is busy, full or wrong costs a search and nothing more.
 
 use core::fmt;
 use core::ops::{Deref, DerefMut};
@@ -42,7 +42,7 @@ use super::reset::Reset;
 /// assert!(get().unwrap().0.is_empty());
 /// ```
 pub struct StaticPool<T: 'static, const N: usize> {
-    lanes: [Lane; LANES],
+    shards: [Shard; SHARDS],
     homes: [Home<T>; N],
     /// Where the last search ended. The next one starts there.
     cursor: AtomicUsize,
@@ -63,20 +63,20 @@ pub struct StaticPool<T: 'static, const N: usize> {
 /// ```
 #[must_use = "dropping it puts the object back at once"]
 pub struct Pooled<T: Reset + 'static> {
-    // Fields drop in this order: the object is free by the time that a lane names it.
+    // Fields drop in this order: the object is free by the time that a shard names it.
     tenant: SpinMutexGuard<'static, Tenant<T>>,
     hint: Hint,
 }
 
-/// Threads start from different lanes, so that they share no cache line. Bare metal has little
+/// Threads start from different shards, so that they share no cache line. Bare metal has little
 /// memory and few cores.
-const LANES: usize = if cfg!(target_os = "none") { 1 } else { 32 };
+const SHARDS: usize = if cfg!(target_os = "none") { 1 } else { 32 };
 
-/// With the rest of a lane, this many indices fill 128 bytes.
+/// With the rest of a shard, this many indices fill 128 bytes.
 const LANE_LEN: usize = 26;
 
 #[cfg_attr(not(target_os = "none"), repr(align(128)))]
-struct Lane {
+struct Shard {
     /// One index plus 1, or 0. It spares a put and the next get the lock, which is most of their
     /// cost. Threads that race for it only lose or repeat a hint.
     first: AtomicU32,
@@ -96,9 +96,9 @@ struct Tenant<T: 'static> {
     ready: bool,
 }
 
-/// Tells a lane about an object when it is dropped.
+/// Tells a shard about an object when it is dropped.
 struct Hint {
-    lane: &'static Lane,
+    shard: &'static Shard,
     index: usize,
 }
 
@@ -107,7 +107,7 @@ impl<T, const N: usize> StaticPool<T, N> {
     pub const fn new() -> Self {
         const { assert!(N <= u32::MAX as usize, "a pool has under 2^32 objects") };
         Self {
-            lanes: [const { Lane::new() }; LANES],
+            shards: [const { Shard::new() }; SHARDS],
             homes: [const { Home::new() }; N],
             cursor: AtomicUsize::new(0),
         }
@@ -119,13 +119,13 @@ impl<T, const N: usize> StaticPool<T, N> {
     where
         T: Default + Reset,
     {
-        let lane = self.own_lane();
+        let shard = self.own_shard();
         let (index, mut tenant) =
-            lane.pop().and_then(|index| self.claim(index as usize)).or_else(|| self.search())?;
+            shard.pop().and_then(|index| self.claim(index as usize)).or_else(|| self.search())?;
         if !tenant.ready {
             tenant.build(&self.homes[index].storage);
         }
-        Some(Pooled { tenant, hint: Hint { lane, index } })
+        Some(Pooled { tenant, hint: Hint { shard, index } })
     }
 
     /// The [indices](Pooled::index) of the objects in use. Only their holders can look inside them.
@@ -135,10 +135,10 @@ impl<T, const N: usize> StaticPool<T, N> {
 
     /// There are no thread-locals without `std`, but each thread has its own stack.
     #[inline]
-    fn own_lane(&self) -> &Lane {
+    fn own_shard(&self) -> &Shard {
         let marker = 0u8;
         let region = ((&raw const marker).addr() >> 16) as u32;
-        &self.lanes[(region.wrapping_mul(0x9E37_79B9) >> 27) as usize % LANES]
+        &self.shards[(region.wrapping_mul(0x9E37_79B9) >> 27) as usize % SHARDS]
     }
 
     #[inline]
@@ -162,7 +162,7 @@ impl<T: Reset> Pooled<T> {
     }
 }
 
-impl Lane {
+impl Shard {
     const fn new() -> Self {
         Self { first: AtomicU32::new(0), others: SpinMutex::new(heapless::Vec::new()) }
     }
@@ -178,7 +178,7 @@ impl Lane {
         if self.first.load(Relaxed) == 0 {
             self.first.store(index + 1, Relaxed);
         } else if let Some(mut others) = self.others.try_lock() {
-            // A search finds the object if the lane is full.
+            // A search finds the object if the shard is full.
             let _ = others.push(index);
         }
     }
@@ -215,7 +215,7 @@ impl<T: Reset> Drop for Pooled<T> {
 impl Drop for Hint {
     #[inline]
     fn drop(&mut self) {
-        self.lane.push(self.index as u32);
+        self.shard.push(self.index as u32);
     }
 }
 

@@ -151,8 +151,7 @@ impl Handler for Lobby {
     /// Runs once for the whole server. Each I/O thread then sends to its own share of a room.
     fn tick(&self, server: &mut Context) {
         for (room, view) in self.world().advance() {
-            // This fails while a watcher is far behind. The next view replaces this one anyway,
-            // and a watcher that has stopped reading is closed after a second.
+            // This fails only if memory has run out. The next view replaces this one anyway.
             let _ = server.broadcast(room.watchers, view.as_bytes());
         }
     }

@@ -83,7 +83,8 @@ mod tests {
             let choice = random.hash_one(step) as usize;
             let group = choice % 15;
             let joins = model[group] == 0 || (choice / 15).is_multiple_of(3);
-            let (from, to) = if joins { (None, Some(Lag::None)) } else { (Some(Lag::None), None) };
+            let (from, to) =
+                if joins { (None, Some(Lag::CaughtUp)) } else { (Some(Lag::CaughtUp), None) };
             assert_eq!(table.update(group as u64, |stats| stats.members()), model[group]);
             table.update(group as u64, |stats| stats.update(from, to));
             model[group] = if joins { model[group] + 1 } else { model[group] - 1 };

@@ -13,7 +13,7 @@ use crate::runtime::{Sender, Shared, Stop, role};
 /// A cheap, cloneable way to reach a server from any thread.
 ///
 /// What one thread gives it for one connection arrives in order, except that a frame may pass a
-/// message that waits for the connection to come back from a worker. It is bounded: when there is no
+/// message that waits for the connection's job or for memory. It is bounded: when there is no
 /// room, a call waits, and its `try_` form returns [`Error::Full`]. A form that waits returns
 /// [`Error::Unsupported`] on an I/O thread. A connection that has gone is [`Error::Closed`].
 ///

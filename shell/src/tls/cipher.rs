@@ -43,6 +43,10 @@ impl Cipher {
         !self.unfinished.is_empty()
     }
 
+    pub fn unfinished_len(&self) -> usize {
+        self.unfinished.len()
+    }
+
     /// Whether the peer's close_notify has come.
     pub fn peer_closed(&self) -> bool {
         self.peer_closed

@@ -1,6 +1,6 @@
 //! One TLS connection: the engine's operations on plaintext, and ours on ciphertext that serve them.
 //!
-//! After the handshake we read only while the engine has a receive outstanding, and plaintext
+//! After the handshake we start a receive only while the engine has one, and plaintext
 //! counts as sent only as its ciphertext is. So backpressure and stall clocks work as without TLS.
 
 use std::collections::VecDeque;
@@ -14,9 +14,11 @@ use millpond_core::{ConnId, Instant, IoError};
 
 use super::cipher::Cipher;
 use super::config::Tls;
+use crate::driver::DriverPort;
 
 /// The most plaintext for one send. A limit below a client's batch would cost a second send.
 const MAX_PER_SEND: usize = 128 * 1024;
+const MIN_PER_SEND: usize = 4 * 1024;
 /// Reading a record through a smaller part of the connection's own buffer would take too many calls.
 const MIN_LANDING: usize = 512;
 /// How long an alert may wait for room in the socket.
@@ -176,7 +178,8 @@ impl<'m> Link<'m> {
 
     /// The bytes in the link's buffers.
     pub fn held(&self) -> usize {
-        self.input.unread.len() + self.output.lent.len() + self.output.waiting.len()
+        let Output { lent, waiting, .. } = &self.output;
+        self.input.unread.len() + self.cipher.unfinished_len() + lent.len() + waiting.len()
     }
 
     /// The ciphertext to send.
@@ -205,7 +208,7 @@ impl<'m> Link<'m> {
     }
 
     /// Completes the engine's operations that are done, and says what the others need.
-    pub fn next(&mut self, common: &mut Common, port: &mut impl Port<'m>) -> Next<'m> {
+    pub fn next(&mut self, common: &mut Common, port: &mut impl DriverPort<'m>) -> Next<'m> {
         if self.state == LinkState::Open && self.output.lent.is_empty() {
             self.encrypt(common, port);
         }
@@ -334,21 +337,24 @@ impl<'m> Link<'m> {
         }
     }
 
-    fn encrypt(&mut self, common: &mut Common, port: &mut impl Port<'m>) {
+    fn encrypt(&mut self, common: &mut Common, port: &mut impl DriverPort<'m>) {
         let Output { request, waiting, encrypted, .. } = &mut self.output;
         let result = match request {
             Some(Request::Send) => {
-                let mut parts = 0;
-                for part in port.output(self.conn) {
-                    (*encrypted, parts) = (*encrypted + part.len(), parts + 1);
-                    if *encrypted >= MAX_PER_SEND {
-                        break;
-                    }
-                }
+                // Each member of a group needs its own copy, so sends shrink as receives do.
+                let limit = port.receive_limit(self.conn).clamp(MIN_PER_SEND, MAX_PER_SEND);
+                let plaintext = || {
+                    port.output(self.conn).scan(limit, |left, part| {
+                        let len = part.len().min(*left);
+                        *left -= len;
+                        (len > 0).then(|| &part[..len])
+                    })
+                };
+                *encrypted = plaintext().map(<[u8]>::len).sum();
                 if *encrypted >= MIN_SPARE_BYTES && waiting.is_empty() {
                     *waiting = common.spares.pop().unwrap_or_default();
                 }
-                self.cipher.encrypt(port.output(self.conn).take(parts), &mut common.plain, waiting)
+                self.cipher.encrypt(plaintext(), &mut common.plain, waiting)
             }
             Some(Request::Shutdown) => {
                 *request = Some(Request::Notified);

@@ -30,6 +30,8 @@ every_tls_setup! {
     a_client_that_leaves_after_our_close_needs_no_close_notify,
     a_half_sent_record_is_a_stall,
     a_slow_record_is_progress,
+    an_unfinished_record_counts_against_the_budget,
+    a_large_frame_is_encrypted_a_piece_at_a_time,
     a_damaged_record_gets_an_alert,
     a_client_without_a_certificate_gets_an_alert,
     a_plaintext_client_gets_an_alert,
@@ -236,6 +238,26 @@ fn a_slow_record_is_progress(setup: Setup) {
         client.socket().write_all(piece).unwrap();
     }
     client.assert_reads(&wire);
+}
+
+fn an_unfinished_record_counts_against_the_budget(setup: Setup) {
+    let server = setup.serve(setup.builder(), echo);
+    let client = server.connect();
+    let record = client.secure().encrypt(&framed(&noise(1, 15 * KIB)));
+    client.socket().write_all(&record[..14 * KIB]).unwrap();
+    eventually("it is charged", || server.handle.metrics().pages.used == 14 * KIB);
+}
+
+fn a_large_frame_is_encrypted_a_piece_at_a_time(setup: Setup) {
+    let reply = |conn: &mut Conn, _: &[u8]| conn.send(&vec![0; MIB]);
+    let server = setup.serve(setup.builder().max_frame(MIB), reply);
+    let mut client = server.connect();
+    client.send(b"get");
+    eventually("some is sent", || server.handle.metrics().sent_bytes > 0);
+    let metrics = server.handle.metrics();
+    let ciphertext = metrics.pages.used - metrics.output.used;
+    assert!(ciphertext < 140 * KIB, "{ciphertext} bytes were encrypted ahead");
+    assert_eq!(client.recv().len(), MIB);
 }
 
 fn a_damaged_record_gets_an_alert(setup: Setup) {

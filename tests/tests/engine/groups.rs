@@ -183,3 +183,55 @@ fn small_broadcasts_to_many_slow_members_are_stored_once() {
         assert!(server.stats().output.used <= 4096 * 64 + 202 * 4 * KIB);
     });
 }
+
+#[test]
+fn a_member_that_reads_slowly_in_large_steps_is_not_waited_for() {
+    testing::run(Server::builder().messages(), &Room::default(), |server| {
+        // The stream is 1.1 MB/s, and the member reads 0.8.
+        let (sender, slow, batch) = (server.connect(), server.connect(), line(999).repeat(143));
+        for step in 0..400 {
+            if step % 10 == 0 {
+                server.stop_reading_after(slow, KIB * KIB);
+            }
+            server.feed(sender, &batch);
+            assert!(server.output(sender) == batch, "the group was held up in step {step}");
+            server.advance(ms(130));
+        }
+        assert_eq!(server.close_reason(slow), Some(CloseReason::Lagging));
+    });
+}
+
+#[test]
+fn slow_members_that_fill_the_memory_together_do_not_slow_their_groups() {
+    /// Puts each two connections in a room of their own.
+    struct Pairs;
+
+    impl Handler for Pairs {
+        type Session = ();
+
+        fn open(&self, conn: &mut Conn, (): &mut (), _: &Opened) -> Result<(), Error> {
+            conn.join(conn.id().slot() as u64 / 2)
+        }
+
+        fn frame(&self, conn: &mut Conn, (): &mut (), frame: &[u8]) -> Result<(), Error> {
+            let room = conn.id().slot() as u64 / 2;
+            conn.broadcast(room, frame)
+        }
+    }
+
+    testing::run(Server::builder().memory(64 * KIB * KIB), &Pairs, |server| {
+        let (rooms, frame) = ([(); 8].map(|()| (server.connect(), server.connect())), line(16_000));
+        for step in 0..1000 {
+            for (publisher, slow) in rooms {
+                server.stop_reading_after(slow, 1600);
+                server.feed(publisher, &frame);
+            }
+            server.advance(ms(32));
+            for (publisher, _) in rooms {
+                assert!(server.output(publisher) == frame, "a room was held up in step {step}");
+            }
+        }
+        let reset = |(_, slow)| server.close_reason(slow) == Some(CloseReason::Lagging);
+        assert!(rooms.into_iter().all(reset));
+    });
+}

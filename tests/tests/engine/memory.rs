@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use millpond::testing::{self, TestServer};
-use millpond::{Builder, CloseReason, ConnId, Handler, Server, handler_fn};
+use millpond::{Builder, CloseReason, Conn, ConnId, Error, Handler, Server, handler_fn};
 
 use crate::{KIB, echo, line, ms};
 
@@ -209,5 +209,38 @@ fn a_client_that_never_reads_holds_one_watermark_and_loses_nothing() {
         assert_eq!(server.stats().counters.frames as usize, (8 * KIB).div_ceil(100));
         server.resume_reading(client);
         assert!(server.output(client) == lines);
+    });
+}
+
+#[test]
+fn downloads_that_send_until_they_are_refused_leave_the_reserve_to_light_clients() {
+    struct Download;
+
+    impl Handler for Download {
+        type Session = bool;
+
+        fn frame(&self, conn: &mut Conn, streams: &mut bool, frame: &[u8]) -> Result<(), Error> {
+            *streams = frame == b"get";
+            conn.send(frame)
+        }
+
+        fn sent(&self, conn: &mut Conn, streams: &mut bool, _: usize) -> Result<(), Error> {
+            while *streams && conn.send(&[b'x'; KIB - 1]).is_ok() {}
+            Ok(())
+        }
+    }
+
+    testing::run(Server::builder().memory(64 * KIB * KIB), &Download, |server| {
+        let phones = [(); 100].map(|()| server.connect());
+        for phone in phones {
+            server.stop_reading_after(phone, 5 + 100 * KIB);
+            server.feed(phone, b"get\n");
+            server.output(phone);
+        }
+        let light = server.connect();
+        server.feed(light, b"ping\n");
+        assert_eq!(server.output(light), b"ping\n");
+        server.advance(ms(5000));
+        assert_eq!(closed(server, &phones), []);
     });
 }
