@@ -61,6 +61,9 @@ struct Receive {
     seq: u16,
     /// The last arrival left bytes behind.
     readable: bool,
+    /// The last arrival was large. Arming then costs little, and a multishot receive would put the
+    /// rest of a frame in another block, from which it has to be copied.
+    is_bulk: bool,
     /// Arrivals so far, as far as a byte counts.
     arrivals: u8,
     mode: Mode,
@@ -138,6 +141,7 @@ impl<'m> Receives<'m> {
         let (conn, is_multishot) = (stream.conn(), matches!(kind, Kind::Multishot));
         stream.set_outstanding(kind, cqueue::more(flags));
         receive.readable = cqueue::sock_nonempty(flags) || code == -libc::ENOBUFS;
+        receive.is_bulk = code > (self.block_size / 4) as i32;
         if code > 0 && receive.arrivals < REGISTER_AFTER {
             receive.arrivals += 1;
             if receive.arrivals == REGISTER_AFTER {
@@ -229,13 +233,14 @@ impl<'m> Receives<'m> {
         if stream.is_cancelled() {
             return self.complete(conn, None, Err(IoError::Cancelled), port);
         }
-        let &mut Receive { lent, readable, mode, .. } = self.receives.at(conn.slot());
+        let &mut Receive { lent, readable, mode, is_bulk, .. } = self.receives.at(conn.slot());
         let ((fd, flags), limit) = (stream.target(), port.receive_limit(conn).min(self.block_size));
+        let is_multishot = mode == Mode::Multishot && self.has_multishot && !is_bulk;
         let (kind, request) = match lent.map(|key| &mut self.lent[key.get()]) {
             Some(block) => {
                 (Kind::Recv, opcode::Recv::new(fd, block.as_mut_ptr(), block.len() as u32).build())
             }
-            None if mode == Mode::Multishot && self.has_multishot && limit == self.block_size => {
+            None if is_multishot && limit == self.block_size => {
                 (Kind::Multishot, opcode::RecvMulti::new(fd, GROUP).total_len(limit as u32).build())
             }
             None => {
