@@ -95,7 +95,7 @@ fn four_uarts_serve_the_memo_handler_within_the_ram() {
     for (number, uart) in uarts.iter_mut().enumerate() {
         uart.expect("ready\n").say(&format!("set memo {number}\n")).expect("ok\n");
     }
-    // Every port at once has largest frames, at an offset that makes them wrap around its ring.
+    // Every port at once has largest frames, at an offset that spreads them over pages.
     let texts = ["a", "b", "c", "d"].map(|letter| letter.repeat(256 - "echo ".len()));
     for (uart, text) in uarts.iter_mut().zip(&texts) {
         uart.say(&format!("get\necho {text}\necho {text}\r\n"));

@@ -45,7 +45,6 @@ impl<'m, const N: usize> SlotLists<'m, N> {
     }
 
     /// Takes a connection out of its list, and puts it at the back of `list`.
-    #[inline]
     pub fn move_to(&mut self, slot: SlotId, list: Option<usize>) {
         let new = list.map_or(Ref::NONE, Ref::to);
         if let Some(old) = core::mem::replace(&mut self.nodes[slot].list, new).get() {

@@ -5,7 +5,7 @@
 //! leftover moves to the connection's own buffer, and a longer one to pages. It comes back in front
 //! of the next bytes if it fits there. Otherwise the frame is gathered once it is whole.
 
-use crate::features::BUFFER_POOLS;
+use crate::features::{BUFFER_POOLS, FAST_PATHS};
 use crate::framing::{Decoder, Framing};
 use crate::memory::{Budget, BufferId, BufferKind, Buffers, Chain, Claim, Pages};
 use crate::pool::Block;
@@ -284,7 +284,8 @@ impl Receiver {
             match self.arrived {
                 Some(first) if stored == 0 && buffers.len(first) >= need => return Ok(Some(first)),
                 Some(first)
-                    if stored <= buffers.room_in_front(first)
+                    if BUFFER_POOLS
+                        && stored <= buffers.room_in_front(first)
                         && stored + buffers.len(first) >= need =>
                 {
                     buffers
@@ -413,7 +414,9 @@ impl Receiver {
         let content = memory.buffers.content(first);
         let bytes = &content[..content.len().min(limit).min(room)];
         let max_frame = memory.budget.limits().max_frame;
-        self.decoder.skip_unterminated(framing.shape(), self.stored.len(), bytes, max_frame);
+        if FAST_PATHS {
+            self.decoder.skip_unterminated(framing.shape(), self.stored.len(), bytes, max_frame);
+        }
         self.stored.push(memory.pages, &[bytes]);
         self.consume_first(first, bytes.len(), memory.buffers);
         Ok(())
@@ -472,7 +475,10 @@ impl Receiver {
     fn push_arrived(&mut self, new: BufferId, buffers: &mut Buffers<'_>) {
         let len = buffers.len(new);
         self.len += len as u32;
-        let Some(mut last) = self.arrived else { return self.arrived = Some(new) };
+        // With only its own buffer, a connection receives only when nothing has arrived.
+        let Some(mut last) = self.arrived.filter(|_| BUFFER_POOLS) else {
+            return self.arrived = Some(new);
+        };
         let mut before = None;
         while let Some(next) = buffers.next(last) {
             (before, last) = (Some(last), next);

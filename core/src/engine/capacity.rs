@@ -228,7 +228,8 @@ impl Capacity {
     pub(super) const fn frame_limits(&self) -> FrameLimits {
         let Self { max_frame, max_wire, connections, outbox, .. } = *self;
         let max_command = if outbox { Command::HEADER + max_frame } else { 0 };
-        FrameLimits { max_frame, max_wire, max_command, max_members: connections }
+        let max_members = if GROUPS { connections } else { 0 };
+        FrameLimits { max_frame, max_wire, max_command, max_members }
     }
 
     pub(super) const fn job_limits(&self) -> JobLimits {

@@ -124,7 +124,6 @@ impl<'m> Deadlines<'m> {
         }
     }
 
-    #[inline]
     pub fn restart(&mut self, slot: SlotId, side: Side, kind: Option<Timeout>, now: Instant) {
         let at = index(slot, side);
         if let Some(old) = self.kind(slot, side).filter(|_| self.clocks[at].expired == 0) {
@@ -139,7 +138,6 @@ impl<'m> Deadlines<'m> {
     }
 
     /// Notes that `bytes` have moved. Enough of them restart the clock.
-    #[inline]
     pub fn note_progress(&mut self, slot: SlotId, side: Side, bytes: usize, now: Instant) {
         if let Some(kind) = self.kind(slot, side).filter(|_| bytes > 0) {
             let clock = &mut self.clocks[index(slot, side)];
@@ -168,7 +166,6 @@ impl<'m> Deadlines<'m> {
     }
 
     /// Marks one clock that has run out as [expired](Self::expired), and says whose it is.
-    #[inline]
     pub fn pop_expired(&mut self, now: Instant) -> Option<(SlotId, Timeout)> {
         let (_, at, kind) = self.first().filter(|&(deadline, ..)| deadline <= now)?;
         self.unlist(at, kind);
@@ -177,7 +174,6 @@ impl<'m> Deadlines<'m> {
     }
 
     /// The clock that runs out first, with its deadline.
-    #[inline]
     fn first(&self) -> Option<(Instant, usize, Timeout)> {
         let mut first: Option<(Instant, usize, Timeout)> = None;
         for &kind in Timeout::ALL.iter().take_while(|_| self.listed > 0) {
@@ -192,7 +188,6 @@ impl<'m> Deadlines<'m> {
         first
     }
 
-    #[inline]
     fn unlist(&mut self, at: usize, kind: Timeout) {
         self.lists[kind as usize].remove(self.clocks, |clock| &mut clock.link, at);
         self.listed -= 1;

@@ -11,8 +11,9 @@ use crate::{CloseReason, ConnId, Instant};
 const STALL_BESIDE_HEAVY: Duration = Duration::from_secs(10);
 const STALL_BESIDE_LIGHT: Duration = Duration::from_secs(2);
 
-/// A search looks at every connection. The pause after it keeps that to a tenth of the time or so.
-const PAUSE_PER_CONNECTION: Duration = Duration::from_nanos(100);
+/// A search looks at every connection. A pause of a microsecond for this many keeps searching to
+/// about a tenth of the time.
+const CONNECTIONS_PER_MICRO: usize = 8;
 const PAUSE_AFTER_MISS: Duration = Duration::from_millis(250);
 
 /// Evicts one connection at a time, as one may free enough.
@@ -75,7 +76,8 @@ impl Evictor {
         let largest = stalled
             .reduce(|one, other| if held(other, parts) > held(one, parts) { other } else { one });
         let Some(slot) = largest else { return self.next_search = parts.now + PAUSE_AFTER_MISS };
-        self.next_search = parts.now + PAUSE_PER_CONNECTION * parts.conns.usage().peak as u32;
+        let pause = parts.conns.usage().peak.div_ceil(CONNECTIONS_PER_MICRO);
+        self.next_search = Instant::from_micros(parts.now.as_micros() + pause as u64);
         self.state = State::Probing(parts.conns.id(slot));
         parts.conns.request_probe(slot);
     }

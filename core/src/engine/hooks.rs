@@ -248,7 +248,8 @@ impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
         buffers.restore(block, 0);
         let too_large = decoder.need() > capacity.max_wire && !matches!(stop, Stop::Failed(_));
         let receiver = conns[slot].receiver_mut();
-        *receiver.decoder() = decoder;
+        // An assignment would link `memmove` into firmware.
+        core::mem::swap(receiver.decoder(), &mut decoder);
         receiver.finish_input(buffer, handled.bytes, pages, buffers);
         timeouts::on_frames(parts, slot, handled.frames);
         (handled, if too_large { Stop::Failed(CloseReason::FrameTooLarge) } else { stop })

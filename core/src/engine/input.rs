@@ -99,7 +99,7 @@ pub(super) fn is_drained(conn: &Connection<'_>) -> bool {
 
 /// Whether the peer of a drained connection ended its input in the middle of a frame.
 pub(super) fn is_truncated(conn: &Connection<'_>) -> bool {
-    conn.reason() == CloseReason::Eof && conn.receiver().len() > 0
+    matches!(conn.reason(), CloseReason::Eof) && conn.receiver().len() > 0
 }
 
 /// `Draining` → `Flushing`, once its output is written. One that is tied passes the end of its
@@ -113,7 +113,7 @@ pub(super) fn on_drained(conns: &mut Connections<'_>, shutdown: &Shutdown, slot:
             }
             conns[slot].has_ended_output()
         }
-        None if shutdown.is_settling() && reason == CloseReason::Shutdown => false,
+        None if shutdown.is_settling() && matches!(reason, CloseReason::Shutdown) => false,
         None => conn.is_flushed() && !conn.pending().has(Pending::Writable),
     };
     if finished {

@@ -92,6 +92,8 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
     /// # Panics
     /// If [`Capacity::check`] fails, the storage is shorter than its capacity says, the watermark
     /// is 0 or over 1 GiB, or there are jobs but no cluster, or a cluster but no outbox.
+    // Inlined, it is built in place, where firmware would otherwise keep copies on its stack.
+    #[inline(always)]
     pub fn new(handler: &'m H, config: Config<'m>, storage: Storage<'m, H::Session, M>) -> Self {
         let Storage { capacity, mut slots, mut sessions, records, mut messages, words } = storage;
         if let Err(fault) = capacity.check() {
@@ -125,7 +127,9 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
         self.parts.now = self.parts.now.max(now);
         self.parts.conns.start_turn();
         self.parts.scheduler.start_turn();
-        self.ticker.start(self.parts.now);
+        if TIMERS {
+            self.ticker.start(self.parts.now);
+        }
         if self.refusal.is_due(self.parts.pages.free()) {
             self.refusal = Refusal::None;
         }
@@ -243,7 +247,7 @@ impl<'m, H: Handler<M>, M> Engine<'m, H, M> {
             &self.parts;
         let [all, input, output] = pages.byte_usage();
         Stats {
-            counters: *counters,
+            counters: counters.totals(),
             connections: conns.usage(),
             pages: all,
             input,

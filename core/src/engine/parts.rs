@@ -8,7 +8,7 @@ use super::deadlines::{Deadlines, Timeout};
 use super::outbox::Outbox;
 use super::scheduler::Scheduler;
 use super::shutdown::Shutdown;
-use super::stats::Counters;
+use super::stats::Tally;
 use super::timers::Timers;
 use crate::Instant;
 use crate::conn::{Connection, Connections};
@@ -36,11 +36,11 @@ pub(super) struct Parts<'m> {
     pub lags: Lags<'m>,
     pub outbox: Outbox,
     pub shutdown: Shutdown,
-    pub counters: Counters,
+    pub counters: Tally,
 }
 
 impl<'m> Parts<'m> {
-    #[inline]
+    #[inline(always)]
     pub fn new(
         config: Config<'m>,
         capacity: Capacity,
@@ -76,7 +76,7 @@ impl<'m> Parts<'m> {
             lags: Lags::new(members, arena),
             outbox: Outbox::EMPTY,
             shutdown: Shutdown::RUNNING,
-            counters: Counters::default(),
+            counters: Tally::new(),
         }
     }
 }

@@ -64,11 +64,23 @@ pub struct Stats {
     pub messages: Usage,
 }
 
-impl Counters {
+/// An engine's running [`Counters`], which take no memory without their feature.
+pub(super) struct Tally([Counters; COUNTERS as usize]);
+
+impl Tally {
+    pub fn new() -> Self {
+        Self([Counters::default(); COUNTERS as usize])
+    }
+
     #[inline(always)]
-    pub(super) fn record(&mut self, change: impl FnOnce(&mut Self)) {
-        if COUNTERS {
-            change(self);
+    pub fn record(&mut self, change: impl FnOnce(&mut Counters)) {
+        if let Some(counters) = self.0.first_mut() {
+            change(counters);
         }
+    }
+
+    #[inline]
+    pub fn totals(&self) -> Counters {
+        self.0.first().copied().unwrap_or_default()
     }
 }

@@ -16,7 +16,6 @@ use crate::{CloseReason, Instant, IoError};
 pub(super) const LINGER_WHEN_STOPPING: Duration = Duration::from_millis(100);
 
 /// Sets the clocks of a connection that has done all that it can.
-#[inline]
 pub(super) fn update(parts: &mut Parts<'_>, slot: SlotId) {
     let (conn, deadlines, now) = (&parts.conns[slot], &mut parts.deadlines, parts.now);
     let (receiver, current) = (conn.receiver(), deadlines.kind(slot, Side::Write));
@@ -40,7 +39,6 @@ pub(super) fn update(parts: &mut Parts<'_>, slot: SlotId) {
     deadlines.set(slot, Side::Write, write, now);
 }
 
-#[inline]
 pub(super) fn on_received(slot: SlotId, count: usize, deadlines: &mut Deadlines<'_>, now: Instant) {
     deadlines.note_progress(slot, Side::Read, count, now);
     if deadlines.kind(slot, Side::Write) == Some(Timeout::RelayWrite) {
@@ -48,7 +46,6 @@ pub(super) fn on_received(slot: SlotId, count: usize, deadlines: &mut Deadlines<
     }
 }
 
-#[inline]
 pub(super) fn on_sent(parts: &mut Parts<'_>, slot: SlotId, count: usize) {
     let (conn, deadlines, now) = (&parts.conns[slot], &mut parts.deadlines, parts.now);
     if deadlines.kind(slot, Side::Read) == Some(Timeout::Idle) {
@@ -61,14 +58,12 @@ pub(super) fn on_sent(parts: &mut Parts<'_>, slot: SlotId, count: usize) {
 }
 
 /// A finished frame is progress, however short it is.
-#[inline]
 pub(super) fn on_frames(parts: &mut Parts<'_>, slot: SlotId, frames: usize) {
     parts.counters.record(|counters| counters.frames += frames as u64);
     parts.deadlines.note_progress(slot, Side::Read, frames.min(1) * PROGRESS, parts.now);
 }
 
 /// Acts on the clocks that have run out.
-#[inline]
 pub(super) fn expire(conns: &mut Connections<'_>, deadlines: &mut Deadlines<'_>, now: Instant) {
     while let Some((slot, kind)) = deadlines.pop_expired(now) {
         match kind {

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-/// The words that are not cut yet. Its methods are inlined, so that static sizes cost no code.
+/// The words that are not cut yet.
 pub(crate) struct Arena<'m>(&'m mut [u64]);
 
 impl<'m> Arena<'m> {
@@ -13,29 +13,36 @@ impl<'m> Arena<'m> {
     /// A table whose items are set when they are first used.
     #[inline(always)]
     pub fn table<T: Pod>(&mut self, count: usize) -> &'m mut [T] {
-        let bytes = bytemuck::cast_slice_mut::<_, u8>(cut(&mut self.0, words::<T>(count)));
-        bytemuck::cast_slice_mut(&mut bytes[..count * size_of::<T>()])
+        cast(self.take(size_of::<T>() * count, false), count)
     }
 
-    /// A table of zeros. Reading a fresh page leaves it out of resident memory; writing would not.
+    /// A table of zeros.
     #[inline(always)]
     pub fn zeroed<T: Pod>(&mut self, count: usize) -> &'m mut [T] {
-        self.0
-            .iter_mut()
-            .take(words::<T>(count))
-            .filter(|word| **word != 0)
-            .for_each(|word| *word = 0);
-        self.table(count)
+        cast(self.take(size_of::<T>() * count, true), count)
     }
 
     /// `len` bytes from the next multiple of `alignment`, which is a power of two. They take
     /// `len + alignment - 1` bytes of the arena.
-    #[inline(always)]
     pub fn bytes(&mut self, len: usize, alignment: usize) -> &'m mut [u8] {
         let bytes = self.table::<u8>(len + alignment - 1);
         let padding = bytes.as_ptr().addr().wrapping_neg() & (alignment - 1);
         &mut bytes[padding..][..len]
     }
+
+    fn take(&mut self, bytes: usize, zero: bool) -> &'m mut [u64] {
+        let words = cut(&mut self.0, words::<u8>(bytes));
+        if zero {
+            // Reading a fresh page leaves it out of resident memory; writing would not.
+            words.iter_mut().filter(|word| **word != 0).for_each(|word| *word = 0);
+        }
+        words
+    }
+}
+
+fn cast<T: Pod>(words: &mut [u64], count: usize) -> &mut [T] {
+    let bytes = bytemuck::cast_slice_mut::<_, u8>(words);
+    bytemuck::cast_slice_mut(&mut bytes[..count * size_of::<T>()])
 }
 
 /// The words that `count` items take.
@@ -44,7 +51,6 @@ pub(crate) const fn words<T>(count: usize) -> usize {
 }
 
 /// Splits `count` items off the front of `items`.
-#[inline(always)]
 pub(crate) fn cut<'m, T>(items: &mut &'m mut [T], count: usize) -> &'m mut [T] {
     items.split_off_mut(..count).expect("the storage is shorter than its capacity says")
 }

@@ -19,7 +19,6 @@ pub(crate) struct Budget {
     light: usize,
     /// These are in pages.
     heavy_limit: usize,
-    reserve: usize,
     input_pages: usize,
     delivery_pages: usize,
     hook_pages: usize,
@@ -82,7 +81,6 @@ impl Budget {
             watermark,
             light: size,
             heavy_limit: count - reserve,
-            reserve,
             input_pages: limits.input_pages(size),
             delivery_pages: limits.delivery_pages(size),
             hook_pages: limits.hook_pages(size),
@@ -190,11 +188,12 @@ impl Budget {
     }
 
     pub fn can_give_pass(&self, pages: &Pages<'_>) -> bool {
+        let reserve = pages.usage().capacity - self.heavy_limit;
         // Half of what the reserve has beyond one pass stays with light connections.
-        let for_light = (self.reserve - self.kept_for_passes(1)) / 2;
+        let for_light = (reserve - self.kept_for_passes(1)) / 2;
         let wanted = for_light + self.kept_for_passes(self.passes + 1);
         let needed = wanted + pages.needed_for(self.charged);
-        let fits_in_reserve = wanted <= self.reserve && pages.free() > needed;
+        let fits_in_reserve = wanted <= reserve && pages.free() > needed;
         // No amount of reading by peers would make it fit.
         let avoids_deadlock = self.passes == 0 && pages.reclaimable() <= needed;
         fits_in_reserve || avoids_deadlock

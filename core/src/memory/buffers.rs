@@ -17,11 +17,11 @@ pub(crate) struct Buffers<'m> {
     pools: [BlockPool<'m>; BufferKind::COUNT],
     /// The index of each pool's first buffer.
     firsts: [u32; BufferKind::COUNT],
-    retained: [u32; BufferKind::COUNT],
+    retained: [u16; BufferKind::COUNT],
     info: &'m mut [BufferInfo],
     headroom: usize,
-    /// The buffer whose frames the handler is being given, and the addresses of its content.
-    exposed: Option<(BufferId, Range<usize>)>,
+    /// The buffer whose frames the handler is being given, and the address of its content.
+    exposed: Option<(BufferId, usize)>,
 }
 
 /// What a buffer is for. Those that can be pinned come first, so that their ids are small.
@@ -142,7 +142,7 @@ impl<'m> Buffers<'m> {
         let ((kind, index), info) = (self.locate(buffer), &mut self.info[buffer.index()]);
         info.refs -= 1;
         if info.refs == 0 {
-            self.retained[kind] -= u32::from(info.retained);
+            self.retained[kind] -= u16::from(info.retained);
             self.pools[kind].release(index);
         }
     }
@@ -225,8 +225,7 @@ impl<'m> Buffers<'m> {
     pub fn expose(&mut self, buffer: BufferId) -> Block<'m> {
         let block = self.lend_content(buffer);
         if FORWARDING {
-            let addresses = block.as_ptr_range();
-            self.exposed = Some((buffer, addresses.start.addr()..addresses.end.addr()));
+            self.exposed = Some((buffer, block.as_ptr().addr()));
         }
         block
     }
@@ -247,13 +246,13 @@ impl<'m> Buffers<'m> {
     /// there. Returns where it is.
     #[inline]
     pub fn pin(&mut self, payload: &[u8]) -> Option<(BufferId, Range<usize>)> {
-        let (buffer, addresses) = self.exposed.clone().filter(|_| FORWARDING)?;
-        let address = payload.as_ptr().addr();
+        let (buffer, content) = self.exposed.filter(|_| FORWARDING)?;
+        let offset = payload.as_ptr().addr().wrapping_sub(content);
         // Short slices would cost the kernel more than their copies cost us.
-        let worth_it = payload.len() > self.headroom / 2 && addresses.contains(&address);
+        let worth_it = payload.len() > self.headroom / 2 && offset < self.len(buffer);
         (worth_it && self.try_retain(buffer)).then(|| {
             self.info[buffer.index()].refs += 1;
-            let start = self.range(buffer).start + address - addresses.start;
+            let start = self.range(buffer).start + offset;
             (buffer, start..start + payload.len())
         })
     }
@@ -319,7 +318,7 @@ impl<'m> Buffers<'m> {
                 assert_eq!(info.refs, tally[id].max(is_out.into()), "a buffer's count is wrong");
                 out += usize::from(is_out);
                 used += usize::from(info.refs > 0);
-                retained += u32::from(info.refs > 0 && info.retained != 0);
+                retained += u16::from(info.refs > 0 && info.retained != 0);
             }
             assert_eq!(
                 (used, retained),
@@ -331,8 +330,8 @@ impl<'m> Buffers<'m> {
     }
 
     /// A driver may keep half of the receive blocks in stock, and needs some to refill with.
-    fn max_retained(&self, kind: usize) -> u32 {
-        let count = self.pools[kind].usage().capacity as u32;
+    fn max_retained(&self, kind: usize) -> u16 {
+        let count = self.pools[kind].usage().capacity as u16;
         match kind {
             _ if kind == BufferKind::Frame as usize => count - 1,
             _ if kind == BufferKind::Receive as usize => count / 3,

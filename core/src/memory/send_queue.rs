@@ -86,7 +86,6 @@ impl SendQueue {
 
     /// Copies `parts`, which total `len` bytes, to the end. The caller has checked that there are
     /// pages for them, and one more.
-    #[inline]
     pub fn push(
         &mut self,
         pages: &mut Pages<'_>,
@@ -103,7 +102,6 @@ impl SendQueue {
     }
 
     /// Adds bytes that are in pages already. That takes at most one segment.
-    #[inline]
     pub fn attach(
         &mut self,
         pages: &mut Pages<'_>,
@@ -153,7 +151,6 @@ impl SendQueue {
     }
 
     /// Drops the first `count` bytes.
-    #[inline]
     pub fn consume(&mut self, pages: &mut Pages<'_>, buffers: &mut Buffers<'_>, mut count: usize) {
         self.len -= count as u32;
         while let Some(head) = self.head.get().filter(|_| count > 0) {

@@ -16,12 +16,18 @@ use self::memo::{FRAMING, MAX_FRAME, Memo, Memos};
 /// A line may end in two bytes.
 const CAPACITY: Capacity = Capacity::minimal(UARTS, MAX_FRAME, MAX_FRAME + 2);
 
+/// Apart from `main`, so that the stack that this takes is free again afterwards.
+#[inline(never)]
+fn new_engine() -> Engine<'static, Memos> {
+    let storage = static_storage!(CAPACITY, Memo).expect("this runs once");
+    // A port whose reader is slow gets no more than its share of the memory.
+    let config = Config { watermark: 32, ..Config::new(&FRAMING) };
+    Engine::new(&Memos, config, storage)
+}
+
 #[cortex_m_rt::entry]
 fn main() -> ! {
-    let storage = static_storage!(CAPACITY, Memo).expect("main runs once");
-    // A port whose reader is slow gets no more than its share of the output memory.
-    let config = Config { watermark: 32, ..Config::new(&FRAMING) };
-    let mut engine = Engine::new(&Memos, config, storage);
+    let mut engine = new_engine();
     let mut slots = [const { StreamSlot::new() }; UARTS];
     let mut driver = StreamDriver::new(&mut slots);
 
