@@ -43,12 +43,12 @@ fn assert_served_promptly(client: &mut Client) {
 }
 
 fn thousands_that_never_read_do_not_delay_a_healthy_client(setup: Setup) {
-    let crowd = setup.crowd(scaled(2000, 20 + 20 * setup.io_threads));
+    let crowd = setup.crowd(scaled(2000, 40 * setup.io_threads));
     // With small buffers in the kernel, the unread replies stay in the engine.
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     SockRef::from(&listener).set_send_buffer_size(4 * KIB).unwrap();
     let memory = (64 * KIB * crowd.size).max(8 * MIB * setup.io_threads);
-    let builder = without_deadlines(setup, crowd.size).memory(memory);
+    let builder = without_deadlines(setup, crowd.size).max_frame(64 * KIB).memory(memory);
     let server = setup.spawn(builder.listen(listener.into()).build().unwrap(), Obedient);
 
     let mut deaf: Vec<_> = (0..crowd.size).map(|_| server.connect_narrow()).collect();

@@ -170,7 +170,8 @@ fn fast_sender_on_a_worker_drops_nobody(setup: Setup) {
 }
 
 fn lagging_member_is_closed_and_the_rest_get_everything(setup: Setup) {
-    let server = setup.serve(setup.builder().write_timeout(2 * PATIENCE), InGroup(to_others));
+    let builder = setup.builder().lag_limit(FLOOD as usize * LARGE / 4);
+    let server = setup.serve(builder.write_timeout(2 * PATIENCE), InGroup(to_others));
     let [sender, mut reader, mut deaf] = members(&server);
     thread::scope(|scope| {
         scope.spawn(|| flood(sender.clone()));
