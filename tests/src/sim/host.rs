@@ -116,9 +116,9 @@ impl<'m> Host<'m> {
             assert!(count < 1000, "a turn does not end");
             self.start(op);
         }
-        self.queued_jobs.extend(std::iter::from_fn(|| self.engine.poll_job()));
         let out = self.blocks_out();
         self.engine.audit(out, &mut self.tally);
+        self.queued_jobs.extend(std::iter::from_fn(|| self.engine.poll_job()));
     }
 
     fn vary_charge(&mut self) {
