@@ -141,6 +141,12 @@ impl Receiver {
         self.outstanding > 0
     }
 
+    /// Whether its last receive brought much.
+    #[inline]
+    pub fn is_fast(&self) -> bool {
+        matches!(self.inflow, Inflow::Flowing | Inflow::Streaming)
+    }
+
     /// Whether it is the peer that we wait for.
     #[inline]
     pub fn is_reading(&self) -> bool {
@@ -449,8 +455,7 @@ impl Receiver {
         let fits_block =
             self.knows_size() && self.decoder.need() <= buffers.size(BufferKind::Receive);
         let kind = if fits_block { BufferKind::Receive } else { BufferKind::Frame };
-        let is_fast = matches!(self.inflow, Inflow::Flowing | Inflow::Streaming);
-        if self.len() <= buffers.headroom() || !(is_fast || buffers.is_plentiful(kind)) {
+        if self.len() <= buffers.headroom() || !(self.is_fast() || buffers.is_plentiful(kind)) {
             return false;
         }
         let has_room = match self.knows_size() {

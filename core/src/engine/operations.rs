@@ -50,8 +50,11 @@ pub(super) fn start<'m>(parts: &mut Parts<'m>, slot: SlotId, step: Step) -> Opti
 /// frame would keep its buffer busy for the next one too.
 #[inline]
 pub(super) fn receive_limit(parts: &Parts<'_>, slot: SlotId) -> usize {
-    let usual = parts.capacity.receive.size.max(parts.capacity.own_buffer);
-    let usual = usual.max(parts.conns[slot].receiver().missing());
+    let (conn, block) = (&parts.conns[slot], parts.capacity.receive.size);
+    // A receive may wait long, and many may end at once. So a quiet relay starts with a small one.
+    let starts_slowly = conn.partner().is_some() && !conn.receiver().is_fast();
+    let usual = if starts_slowly { block / 4 } else { block };
+    let usual = usual.max(parts.capacity.own_buffer).max(conn.receiver().missing());
     flow::receive_limit(parts, slot).map_or(usual, |limit| limit.min(usual))
 }
 

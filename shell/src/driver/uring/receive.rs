@@ -141,7 +141,7 @@ impl<'m> Receives<'m> {
         let (conn, is_multishot) = (stream.conn(), matches!(kind, Kind::Multishot));
         stream.set_outstanding(kind, cqueue::more(flags));
         receive.readable = cqueue::sock_nonempty(flags) || code == -libc::ENOBUFS;
-        receive.is_bulk = code > (self.block_size / 4) as i32;
+        receive.is_bulk = code >= (self.block_size / 4) as i32;
         if code > 0 && receive.arrivals < REGISTER_AFTER {
             receive.arrivals += 1;
             if receive.arrivals == REGISTER_AFTER {
@@ -240,8 +240,10 @@ impl<'m> Receives<'m> {
             Some(block) => {
                 (Kind::Recv, opcode::Recv::new(fd, block.as_mut_ptr(), block.len() as u32).build())
             }
-            None if is_multishot && limit == self.block_size => {
-                (Kind::Multishot, opcode::RecvMulti::new(fd, GROUP).total_len(limit as u32).build())
+            None if is_multishot && limit >= self.block_size / 4 => {
+                // `len` limits each arrival, and `total_len` ends the request.
+                let request = opcode::RecvMulti::new(fd, GROUP).len(limit as u32);
+                (Kind::Multishot, request.total_len(limit as u32).build())
             }
             None => {
                 let request =
