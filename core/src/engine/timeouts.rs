@@ -8,6 +8,7 @@ use core::time::Duration;
 use super::deadlines::{Deadlines, Side, Timeout};
 use super::parts::Parts;
 use crate::conn::{Connection, Connections, Phase};
+use crate::features::OUTBOUND;
 use crate::id::SlotId;
 use crate::io::contract::{Backlog, PROGRESS};
 use crate::{CloseReason, Instant, IoError};
@@ -104,7 +105,11 @@ pub(super) fn on_probe(parts: &mut Parts<'_>, slot: SlotId, backlog: Backlog) {
     }
 }
 
-#[inline]
 fn write_timeout(conn: &Connection<'_>) -> Timeout {
-    if conn.partner().is_some() { Timeout::RelayWrite } else { Timeout::Write }
+    // Only a relay can still have output when the end of both inputs has closed it.
+    let is_relays_tail = conn.phase() == Phase::Flushing
+        && conn.queued() > 0
+        && matches!(conn.reason(), CloseReason::Eof);
+    let is_relay = conn.partner().is_some() || (OUTBOUND && is_relays_tail);
+    if is_relay { Timeout::RelayWrite } else { Timeout::Write }
 }

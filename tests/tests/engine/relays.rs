@@ -130,3 +130,20 @@ fn a_tied_peer_that_does_not_read_is_evicted_when_memory_runs_out() {
         assert_eq!(reasons(server), [CloseReason::Evicted]);
     });
 }
+
+#[test]
+fn a_peer_may_pause_over_the_tail_of_a_relay_whose_inputs_have_both_ended() {
+    testing::run(small().framing(Raw), &Proxy, |server| {
+        let client = server.connect();
+        let (upstream, _) = server.dialed()[0];
+        server.answer(upstream, Ok(()));
+        server.stop_reading_after(client, 0);
+        server.end_input(client);
+        server.feed(upstream, b"the tail");
+        server.end_input(upstream);
+        server.advance(ms(1_000_000));
+        server.resume_reading(client);
+        assert_eq!(server.output(client), b"the tail");
+        assert_eq!(server.ending(client), Some(Ok(())));
+    });
+}
