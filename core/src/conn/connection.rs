@@ -326,10 +326,6 @@ impl<'m> Connection<'m> {
         }
     }
 
-    pub(crate) fn start_close(&mut self) {
-        self.phase = Phase::Closed;
-    }
-
     #[inline]
     pub(crate) fn next_step(&self, turn: u8, buffers: &Buffers<'_>) -> Step {
         match self.phase {

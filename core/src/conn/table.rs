@@ -180,6 +180,12 @@ impl<'m> Connections<'m> {
         self.schedule_run(slot);
     }
 
+    /// `Releasing` → `Closed`. Whoever hears of its close hook must find it gone.
+    pub fn start_close(&mut self, slot: SlotId) {
+        self[slot].set_phase(Phase::Closed);
+        self.publish(slot, Status::Closed);
+    }
+
     /// `Closed` → free.
     pub fn free(&mut self, slot: SlotId) {
         assert!(self[slot].phase() == Phase::Closed, "no close is outstanding");
@@ -191,7 +197,6 @@ impl<'m> Connections<'m> {
             outbound = outbound || self[other].take_outbound();
         }
         if let Some(cluster) = self.cluster() {
-            cluster.publish(conn, Status::Closed);
             cluster.release_slot(conn, outbound, self[slot].reason());
         }
         self.unschedule(slot);

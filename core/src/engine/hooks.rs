@@ -117,7 +117,7 @@ impl<'m, H: Handler<M>, M> Hooks<'m, H, M> {
 
     pub fn close(&mut self, parts: &mut Parts<'m>, slot: SlotId) {
         let reason = parts.conns[slot].reason();
-        parts.conns[slot].start_close();
+        parts.conns.start_close(slot);
         parts.counters.record(|counters| counters.closed[reason.kind()] += 1);
         while THREADS && let Some(message) = self.messages.pop(slot) {
             guarded(parts.config.guard, || drop(message));
