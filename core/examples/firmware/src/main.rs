@@ -13,8 +13,9 @@ use millpond_core::{Capacity, Config, Engine, Opened, static_storage};
 use self::board::{UARTS, Uart};
 use self::memo::{FRAMING, MAX_FRAME, Memo, Memos};
 
-/// A line may end in two bytes.
-const CAPACITY: Capacity = Capacity::minimal(UARTS, MAX_FRAME, MAX_FRAME + 2);
+/// A line may end in two bytes. A UART brings few at a time, so its own buffer can be small.
+const CAPACITY: Capacity =
+    Capacity { own_buffer: 32, ..Capacity::minimal(UARTS, MAX_FRAME, MAX_FRAME + 2) };
 
 /// Apart from `main`, so that the stack that this takes is free again afterwards.
 #[inline(never)]
